@@ -1,0 +1,1 @@
+"""The Docker runtime: engine, images and the Compose cluster."""
