@@ -1,0 +1,48 @@
+"""The GPUs that a node can see, and their counters.
+
+Figures are for the whole device: NVML in a container usually reports the host's process ids, so a
+process's own part cannot be told apart.
+"""
+
+import contextlib
+import functools
+from typing import Any
+
+import pynvml
+
+
+def gpu_uuids() -> list[str]:
+    """The visible devices in NVML's order; none without a driver."""
+    return list(_devices())
+
+
+def read_gpu(uuid: str) -> tuple[float | None, int | None]:
+    """Utilisation from 0 to 1 and bytes of memory in use, each None where NVML cannot tell."""
+    utilisation = memory_bytes = None
+    if (handle := _devices().get(uuid)) is not None:
+        with contextlib.suppress(pynvml.NVMLError):
+            utilisation = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
+        with contextlib.suppress(pynvml.NVMLError):
+            memory_bytes = _memory_bytes(handle)
+    return utilisation, memory_bytes
+
+
+@functools.cache
+def _devices() -> dict[str, Any]:
+    """Handles by UUID. A container's devices never change, so NVML is started once and left running."""
+    handles = {}
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # The count includes devices that we may not open.
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                handles[pynvml.nvmlDeviceGetUUID(handle)] = handle
+    return handles
+
+
+def _memory_bytes(handle: Any) -> int:
+    # Version 2 agrees with nvidia-smi. Version 1, all that older drivers have, adds the driver's reserve.
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used)
+    except pynvml.NVMLError:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).used)
