@@ -1,11 +1,14 @@
-# What every ps and worker container runs. The context is the repository root.
+# What every ps and worker container runs. The context is the repository root, cut down by .dockerignore.
 ARG TENSORFLOW_IMAGE=tfrig-tensorflow:latest
-FROM ${TENSORFLOW_IMAGE}
-USER root
-COPY tfrig/__init__.py /opt/tfrig/tfrig/
-COPY tfrig/common /opt/tfrig/tfrig/common
-COPY ps/tfrig_ps /opt/tfrig/tfrig_ps
-# COPY keeps the modes that the caller's umask gave, and any uid must be able to read these.
-RUN chmod -R a+rX,go-w /opt/tfrig && python -m compileall -q /opt/tfrig
-USER 65532:65532
+FROM ${TENSORFLOW_IMAGE} AS copied
+ENV PYTHONPATH=/opt/tfrig:/opt/tfrig/ps
 CMD ["python", "-m", "tfrig_ps"]
+# One step after an edit: on some storage drivers each step walks all of TensorFlow's files.
+COPY . /opt/tfrig
+
+# tfrig stops above, since its context has only this image's files, readable and byte-compiled.
+# The rest does the same for `docker build` in a checkout, whatever the caller's umask.
+FROM copied
+USER root
+RUN rm -rf /opt/tfrig/trainer && chmod -R a+rX,go-w /opt/tfrig && python -m compileall -q /opt/tfrig
+USER 65532:65532

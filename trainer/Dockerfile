@@ -1,12 +1,14 @@
-# The trainer. The context is the repository root. The first steps match ps/Dockerfile, to share its cache.
+# The trainer. The context is the repository root, cut down by .dockerignore.
 ARG TENSORFLOW_IMAGE=tfrig-tensorflow:latest
-FROM ${TENSORFLOW_IMAGE}
+FROM ${TENSORFLOW_IMAGE} AS copied
+ENV PYTHONPATH=/opt/tfrig:/opt/tfrig/ps:/opt/tfrig/trainer
+CMD ["python", "-m", "tfrig_trainer"]
+# One step after an edit: on some storage drivers each step walks all of TensorFlow's files.
+COPY . /opt/tfrig
+
+# tfrig stops above, since its context has only this image's files, readable and byte-compiled.
+# The rest does the same for `docker build` in a checkout, whatever the caller's umask.
+FROM copied
 USER root
-COPY tfrig/__init__.py /opt/tfrig/tfrig/
-COPY tfrig/common /opt/tfrig/tfrig/common
-COPY ps/tfrig_ps /opt/tfrig/tfrig_ps
-COPY trainer/tfrig_trainer /opt/tfrig/tfrig_trainer
-# COPY keeps the modes that the caller's umask gave, and any uid must be able to read these.
 RUN chmod -R a+rX,go-w /opt/tfrig && python -m compileall -q /opt/tfrig
 USER 65532:65532
-CMD ["python", "-m", "tfrig_trainer"]

@@ -1,5 +1,6 @@
 """Base image choice, tags and build contexts, against a stand-in for the engine."""
 
+import importlib.util
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -131,7 +132,7 @@ def test_a_warm_call_builds_and_prints_nothing(sources, capsys):
     first = ensure_images(engine, cuda=False)
     capsys.readouterr()
     assert ensure_images(engine, cuda=False) == first
-    assert engine.built == ["tfrig-tensorflow", "tfrig-node", "tfrig-trainer"]
+    assert sorted(engine.built) == ["tfrig-node", "tfrig-tensorflow", "tfrig-trainer"]
     assert capsys.readouterr() == ("", "")
 
 
@@ -152,7 +153,7 @@ def test_an_edit_rebuilds_only_the_images_that_hold_the_file(sources, edited, re
     (sources / edited).parent.mkdir(exist_ok=True)
     (sources / edited).write_text("edited")
     ensure_images(engine, cuda=False)
-    assert engine.built[3:] == rebuilt
+    assert sorted(engine.built[3:]) == rebuilt
 
 
 def test_a_new_base_under_the_same_name_rebuilds_everything(sources):
@@ -179,12 +180,14 @@ def test_cuda_images_have_their_own_tags_and_never_become_latest(sources):
 def test_contexts_hold_only_what_the_image_needs_readable_by_all(sources):
     engine = Engine(OFFICIAL)
     ensure_images(engine, cuda=False)
-    node = ["Dockerfile", "tfrig/__init__.py", "tfrig/common/spec.py", "ps/tfrig_ps/agent.py"]
-    assert engine.contexts == {
-        "tfrig-tensorflow": dict.fromkeys(["Dockerfile", "requirements.txt", "wheels/a.whl"], 0o644),
-        "tfrig-node": dict.fromkeys(node, 0o644),
-        "tfrig-trainer": dict.fromkeys([*node, "trainer/tfrig_trainer/loop.py"], 0o644),
-    }
+    node = ["tfrig/__init__.py", "tfrig/common/spec.py", "ps/tfrig_ps/agent.py"]
+    trainer = [*node, "trainer/tfrig_trainer/loop.py"]
+    for repository, names in {
+        "tfrig-tensorflow": ["requirements.txt", "wheels/a.whl"],
+        "tfrig-node": [*node, *map(importlib.util.cache_from_source, node)],
+        "tfrig-trainer": [*trainer, *map(importlib.util.cache_from_source, trainer)],
+    }.items():
+        assert engine.contexts[repository] == dict.fromkeys(["Dockerfile", *names], 0o644)
 
 
 def test_a_failed_build_shows_its_last_lines_and_removes_only_its_wheel_stage(sources):

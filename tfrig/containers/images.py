@@ -4,12 +4,15 @@ import contextlib
 import hashlib
 import importlib.util
 import io
+import marshal
 import re
+import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 import docker
@@ -44,6 +47,7 @@ class _Recipe:
     parent_argument: str
     parent: str
     files: Mapping[str, bytes]
+    target: str | None = None
 
     @property
     def tag(self) -> str:
@@ -69,24 +73,31 @@ def ensure_images(client: docker.DockerClient, *, cuda: bool) -> Images:
     tensorflow = _Recipe("tfrig-tensorflow", "BASE_IMAGE", base["Id"], layer_files)
     node_sources, trainer_sources = _sources()
     node_files = _dockerfile("ps/Dockerfile") | node_sources
-    node = _Recipe("tfrig-node", "TENSORFLOW_IMAGE", tensorflow.tag, node_files)
+    node = _Recipe("tfrig-node", "TENSORFLOW_IMAGE", tensorflow.tag, node_files, target="copied")
     trainer_files = _dockerfile("trainer/Dockerfile") | trainer_sources
-    trainer = _Recipe("tfrig-trainer", "TENSORFLOW_IMAGE", tensorflow.tag, trainer_files)
+    trainer = _Recipe("tfrig-trainer", "TENSORFLOW_IMAGE", tensorflow.tag, trainer_files, target="copied")
 
-    for recipe in (tensorflow, node, trainer):
-        if has_image(client, recipe.tag):
-            continue
-        with _build_lock():
-            if has_image(client, recipe.tag):
-                continue
-            wheels: list[Path] = []
-            if recipe is tensorflow:
+    def absent(*recipes: _Recipe) -> list[_Recipe]:
+        return [recipe for recipe in recipes if not has_image(client, recipe.tag)]
+
+    def build(recipe: _Recipe, wheels: Sequence[Path] = ()) -> None:
+        _build(client, recipe, wheels)
+        if not cuda:
+            client.api.tag(recipe.tag, recipe.repository, "latest")
+
+    if absent(tensorflow, node, trainer):
+        with _build_lock(), ThreadPoolExecutor() as pool:
+            if absent(tensorflow):
                 say(f"Downloading TensorFlow{' with CUDA' if cuda else ''} and its dependencies")
                 wheels = download_wheels(lock, _platform_of(client, base_name))
-            say(f"Building {recipe.tag}")
-            _build(client, recipe, wheels)
-            if not cuda:
-                client.api.tag(recipe.tag, recipe.repository, "latest")
+                say(f"Building {tensorflow.tag}, which takes a few minutes, once")
+                build(tensorflow, wheels)
+            builds = []
+            for recipe in absent(node, trainer):
+                say(f"Building {recipe.tag}")
+                builds.append(pool.submit(build, recipe))
+            for started in builds:
+                started.result()
     return Images(tensorflow.tag, node.tag, trainer.tag)
 
 
@@ -163,6 +174,20 @@ def _platform_of(client: docker.DockerClient, base: str) -> Platform:
     return Platform(machine=found[1], python_version=found[2], glibc_minor=int(found[3]))
 
 
+def _byte_code(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Hash-checked .pyc files (PEP 552). They save a build step; another Python version ignores them."""
+    compiled = {}
+    for name, source in files.items():
+        path = PurePosixPath(name)
+        if path.suffix == ".py":
+            with contextlib.suppress(SyntaxError):  # The import will report it.
+                code = marshal.dumps(compile(source, name, "exec", dont_inherit=True, optimize=0))
+                header = importlib.util.MAGIC_NUMBER + b"\3\0\0\0" + importlib.util.source_hash(source)
+                pyc = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
+                compiled[str(pyc)] = header + code
+    return compiled
+
+
 def _write_context(context: IO[bytes], files: Mapping[str, bytes], wheels: Sequence[Path]) -> None:
     with tarfile.open(fileobj=context, mode="w") as archive:
 
@@ -171,7 +196,7 @@ def _write_context(context: IO[bytes], files: Mapping[str, bytes], wheels: Seque
             entry.size = size
             archive.addfile(entry, content)
 
-        for name, content in sorted(files.items()):
+        for name, content in sorted({**files, **_byte_code(files)}.items()):
             add(name, len(content), io.BytesIO(content))
         for wheel in wheels:
             with wheel.open("rb") as stream:
@@ -190,6 +215,7 @@ def _build(client: docker.DockerClient, recipe: _Recipe, wheels: Sequence[Path])
                 fileobj=context,
                 custom_context=True,
                 tag=recipe.tag,
+                target=recipe.target,
                 buildargs={recipe.parent_argument: recipe.parent},
                 network_mode="none",
                 use_config_proxy=False,
