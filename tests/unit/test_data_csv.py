@@ -121,6 +121,7 @@ REFUSALS = {
     "names, not classes": (lines("{a},{b},tree{i}"), "no label column"),
     "class in another case": (lines("{a},{b},k{y}") + "1,2,K1\n", "line 21.*spelling of 'k1'"),
     "class with a full stop": (lines("{a},{b},k{y}") + "1,2,k1.\n", "line 21.*spelling of 'k1'"),
+    "class in markup": (lines("{a},{b},k{y}") + "1,2,<b>k1</b>&nbsp;\n", "line 21.*spelling of"),
     "open quote": (TABLE + '1,"2,1\n3,4,1\n', "line 22: .*quotes"),
 }
 

@@ -1,5 +1,6 @@
 """Reads a CSV file as features and a label. What is ambiguous is refused, and what is inferred is said."""
 
+import html
 import itertools
 import re
 import unicodedata
@@ -113,7 +114,7 @@ def _fault_in_class(name: str, folded: dict[str, str]) -> str | None:
         return "is a missing label. Fill it in or remove the row."
     if as_number(name):
         return "is a number among text labels. Give every class a name, or every class a number."
-    plain = _DECORATION.sub("", unicodedata.normalize("NFKC", name)) or name
+    plain = _DECORATION.sub("", unicodedata.normalize("NFKC", html.unescape(name))) or name
     # In handwriting data, a and A are different classes.
     if (other := folded.setdefault(plain.casefold() if len(plain) > 1 else plain, name)) != name:
         return f"looks like another spelling of {other!r}. Spell each class one way."
