@@ -63,9 +63,7 @@ def describe_sharing(cpus_by_node: Mapping[str, Sequence[int]]) -> str | None:
         names = tuple(name for name, cpus in cpus_by_node.items() if cpu in cpus)
         if len(names) > 1:
             shared[names].append(cpu)
-    clauses = [
-        f"{', '.join(names[:-1])} and {names[-1]} share {_label(cpus)}" for names, cpus in shared.items()
-    ]
+    clauses = [f"{', '.join(names[:-1])} and {names[-1]} share {_label(cpus)}" for names, cpus in shared.items()]
     return "; ".join(clauses) + "." if clauses else None
 
 
@@ -78,8 +76,7 @@ def _named_cpus(source: str, text: str | None, present: set[int]) -> set[int]:
         raise InputError(f"{source}: {error}") from None
     if missing := named - present:
         raise InputError(
-            f"{source} names {_label(missing)}, but the engine has only {_label(present)}. "
-            "Choose among those."
+            f"{source} names {_label(missing)}, but the engine has only {_label(present)}. Choose among those."
         )
     return named
 

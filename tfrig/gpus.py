@@ -34,9 +34,7 @@ def list_gpus() -> list[Gpu]:
                 gpus.append(Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)))
         return gpus
     except pynvml.NVMLError as error:
-        raise TfrigError(
-            f"The NVIDIA driver could not list its GPUs ({error}). Check them with nvidia-smi."
-        ) from None
+        raise TfrigError(f"The NVIDIA driver could not list its GPUs ({error}). Check them with nvidia-smi.") from None
     finally:
         pynvml.nvmlShutdown()
 

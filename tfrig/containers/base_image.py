@@ -83,9 +83,7 @@ def _pull(client: docker.DockerClient, name: str) -> None:
     except ENGINE_ERRORS as error:
         reason = " ".join(str(getattr(error, "explanation", None) or error).split())
     also = "" if name in (OFFICIAL, BOOTSTRAPPED) else " and unset TFRIG_BASE_IMAGE"
-    raise NoBaseImage(
-        f"Could not pull {name} ({reason}). Where no registry is reachable, run `make base-image`{also}."
-    )
+    raise NoBaseImage(f"Could not pull {name} ({reason}). Where no registry is reachable, run `make base-image`{also}.")
 
 
 def bootstrap(client: docker.DockerClient) -> None:

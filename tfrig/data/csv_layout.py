@@ -100,8 +100,7 @@ def _find_header(path: Path, rows: list[Row], width: int) -> tuple[int, Row | No
         if fits and not header and len(filled) > 2 and _counts_from(0, filled):  # pandas's default names
             if len(filled) < 8 and names[0]:
                 raise InputError(
-                    f"{path}, line {row.line}: {', '.join(filled)} could be a header or an example. "
-                    f"{NAME_THE_LABEL}"
+                    f"{path}, line {row.line}: {', '.join(filled)} could be a header or an example. {NAME_THE_LABEL}"
                 )
             return position + 1, row
         if fits and words > 1 and 2 * words > len(filled) and not (header and numbers):

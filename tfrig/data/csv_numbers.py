@@ -48,9 +48,7 @@ class NumberReader:
             )
 
     def refuse(self, line: int, column: int, cell: str, problem: str) -> NoReturn:
-        raise InputError(
-            f"{self._path}, line {line}, {self._layout.describe(column)}: {cell.strip()[:40]!r} {problem}"
-        )
+        raise InputError(f"{self._path}, line {line}, {self._layout.describe(column)}: {cell.strip()[:40]!r} {problem}")
 
     def _parse(self, lines: list[str]) -> Array | None:
         if not all(lines):

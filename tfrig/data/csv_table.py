@@ -37,9 +37,7 @@ def read_csv(path: Path) -> tuple[Splits, str]:
     if not numeric:
         raise InputError(f"{path} has no column of numbers. Encode the features as numbers.")
 
-    table, classes, codes = _read_body(
-        path, layout, itertools.chain(head[layout.skip :], rows), numbers, text_label
-    )
+    table, classes, codes = _read_body(path, layout, itertools.chain(head[layout.skip :], rows), numbers, text_label)
     if text_label is not None:
         label, x = text_label, table
         y = np.argsort(np.argsort(list(classes)))[codes]

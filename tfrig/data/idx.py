@@ -48,9 +48,7 @@ def _read(path: Path) -> Array:
     with unpacked(path) as stream:
         head = stream.read(4)
         if not is_idx(head):
-            raise InputError(
-                f"{path} is not an IDX file: it starts with {head + stream.read(20)!r}. Fetch it again."
-            )
+            raise InputError(f"{path} is not an IDX file: it starts with {head + stream.read(20)!r}. Fetch it again.")
         dtype = np.dtype(_TYPES[head[2]])
         sizes = stream.read(4 * head[3])
         if len(sizes) < 4 * head[3] or head[3] > 32:

@@ -46,9 +46,7 @@ class NoMirrorError(TfrigError):
     """No mirror gave an intact copy. The message says what each did."""
 
 
-def mnist_folder(
-    mirrors: Sequence[str], files: Mapping[str, str], deadline_seconds: float = _DOWNLOAD_SECONDS
-) -> Path:
+def mnist_folder(mirrors: Sequence[str], files: Mapping[str, str], deadline_seconds: float = _DOWNLOAD_SECONDS) -> Path:
     """The cached folder of `files` (name: hash), fetching those that are missing or damaged."""
     with _locked_cache("mnist") as folder:
         missing = [name for name, sha256 in files.items() if not _is_intact(folder / name, sha256)]

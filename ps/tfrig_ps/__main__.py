@@ -1,0 +1,45 @@
+"""Run one node until it is told to stop."""
+
+import argparse
+import os
+import signal
+import sys
+import threading
+
+from tfrig.common.errors import TfrigError
+from tfrig.common.protocol import AGENT_PORT_OFFSET, GRPC_PORT, TENSORFLOW_ENVIRONMENT, Launch
+from tfrig_ps.agent import Agent, visible_gpus
+from tfrig_ps.api import AgentServer
+from tfrig_ps.cgroup import Cgroup
+from tfrig_ps.sampler import Sampler
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tfrig_ps", description=__doc__)
+    parser.add_argument("--port", type=int, default=GRPC_PORT, help="of the TensorFlow server")
+    parser.add_argument("--host", default="", help="where the agent listens; every interface by default")
+    parser.add_argument("--no-container", action="store_true", help="measure processes, not the cgroup")
+    parser.add_argument("--standing", type=Launch.model_validate_json, help="a server to keep between runs")
+    arguments = parser.parse_args()
+
+    os.environ.update(TENSORFLOW_ENVIRONMENT | dict(os.environ))
+    gpus = visible_gpus()
+    sampler = Sampler(None if arguments.no_container else Cgroup())
+    agent = Agent(sampler, arguments.port, gpus, arguments.standing)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        api = AgentServer(agent, arguments.host, arguments.port + AGENT_PORT_OFFSET)
+        threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
+        agent.prepare(preload=not gpus)
+        print(f"Ready: TensorFlow's port is {arguments.port}, the agent's {api.server_address[1]}.", flush=True)
+        signal.pause()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (TfrigError, OSError) as error:
+        sys.exit(f"This node could not start: {error}.")
+    finally:
+        agent.stop_child()
+
+
+if __name__ == "__main__":
+    main()

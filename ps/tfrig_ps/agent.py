@@ -1,0 +1,184 @@
+"""A node's agent: it holds one run's lease, samples the node and looks after one process."""
+
+import os
+import socket
+import threading
+import time
+import uuid
+from collections import deque
+
+from tfrig.common.errors import TfrigError
+from tfrig.common.protocol import LEASE_SECONDS, SERVER_START_SECONDS, Launch, Report
+from tfrig.common.timeline import Sample
+from tfrig.common.versions import installed_versions
+from tfrig_ps import nvml
+from tfrig_ps.child import Child, preload_tensorflow, thread_environment
+from tfrig_ps.sampler import Sampler, own_cpus
+
+SAMPLE_SECONDS = 0.09  # leaves room for a late wake-up within ten samples a second
+#: Between two polls. Past this the oldest lines are dropped, so a script that floods cannot fill the node.
+BUFFERED_LINES = 50_000
+
+
+class NotYours(TfrigError):
+    """The lease is another run's, or has run out."""
+
+
+class Agent:
+    def __init__(self, sampler: Sampler, port: int, gpus: list[str], standing: Launch | None = None) -> None:
+        self._sampler = sampler
+        self._port = port
+        self._gpus = gpus
+        self._standing = standing
+        self._boot_id = uuid.uuid4().hex
+        self._versions = installed_versions()
+        self._state = threading.RLock()  # the lease and the samples: never held for long
+        self._launching = threading.RLock()
+        self._run_id: str | None = None
+        self._renewed_at = 0.0
+        self._samples: deque[Sample] = deque(maxlen=1000)
+        self._lines: deque[str] = deque(maxlen=BUFFERED_LINES)
+        self._child: Child | None = None
+        self._gpu: str | None = None
+        self._launches = 0
+        self._kills_at_launch = 0
+        self._can_fork = False
+        self._leased = threading.Event()
+        self.ready = threading.Event()
+        threading.Thread(target=self._sample_while_leased, daemon=True).start()
+
+    def prepare(self, preload: bool) -> None:
+        """Get ready to start servers quickly, and start the standing one."""
+        with self._launching:
+            if preload:
+                preload_tensorflow()
+                self._can_fork = True
+            if self._standing:
+                self._start(self._standing)
+        self.ready.set()
+
+    def status(self) -> Report:
+        launches, child = self._launches, self._child
+        exit_code = child.exit_code() if child else None
+        return Report(
+            boot_id=self._boot_id,
+            versions=self._versions,
+            cpus=own_cpus(),
+            gpus=self._gpus,
+            gpu=self._gpu,
+            standing=self._standing,
+            run_id=self._run_id,
+            lease_idle_seconds=time.monotonic() - self._renewed_at,
+            launches=launches,
+            exit_code=exit_code,
+            out_of_memory=exit_code is not None and self._sampler.out_of_memory_kills() > self._kills_at_launch,
+            clock_seconds=time.monotonic(),
+        )
+
+    def lease(self, run_id: str) -> Report:
+        with self._state:
+            if self._run_id is None:
+                self._run_id = run_id
+                self._samples.clear()
+                self._lines.clear()
+                self._samples.append(self._sampler.sample(None))
+                self._leased.set()
+            return self.poll(run_id)
+
+    def poll(self, run_id: str) -> Report:
+        """Renew the lease, and hand over what has gathered since the last poll."""
+        with self._state:
+            self._check_lease(run_id)
+            self._renewed_at = time.monotonic()
+            report = self.status()
+            report.samples = [self._samples.popleft() for _ in range(len(self._samples))]
+            report.lines = [self._lines.popleft() for _ in range(len(self._lines))]
+            return report
+
+    def launch(self, run_id: str, launch: Launch) -> Report:
+        self.ready.wait(SERVER_START_SECONDS)
+        with self._launching:
+            self._check_lease(run_id)
+            self._start(launch)
+            return self.status()
+
+    def release(self, run_id: str) -> Report:
+        with self._state:
+            self._check_lease(run_id)
+            self._samples.append(self._sampler.sample(self._gpu))
+            report = self.poll(run_id)
+        self._end_run(run_id)
+        return report
+
+    def stop_child(self) -> None:
+        child, self._child, self._gpu = self._child, None, None
+        if child:
+            child.stop()
+
+    def _check_lease(self, run_id: str) -> None:
+        if self._run_id != run_id:
+            raise NotYours(f"it is in use by run {self._run_id}" if self._run_id else "its lease ran out")
+
+    def _end_run(self, run_id: str) -> None:
+        with self._launching:
+            if self._run_id != run_id:
+                return
+            self.stop_child()
+            with self._state:
+                self._leased.clear()
+                self._run_id = None
+            if self._standing:
+                self._start(self._standing)
+
+    def _start(self, launch: Launch) -> None:
+        self.stop_child()
+        gpu = self._gpus[launch.gpu_slot % len(self._gpus)] if launch.gpu_slot is not None and self._gpus else None
+        environment = thread_environment(self._sampler.allowed_cpus()) | launch.environment
+        environment["CUDA_VISIBLE_DEVICES"] = gpu or "-1"
+        # A fork keeps what the helper read at import, so anything with its own environment starts afresh.
+        fork = self._can_fork and not (launch.command or launch.environment or gpu)
+        self._kills_at_launch = self._sampler.out_of_memory_kills()
+        child = Child(launch, self._port, environment, fork, self._on_line)
+        self._child, self._gpu = child, gpu
+        self._launches += 1
+        if not launch.command:
+            self._await_server(child)
+
+    def _await_server(self, child: Child) -> None:
+        deadline = time.monotonic() + SERVER_START_SECONDS
+        while time.monotonic() < deadline:
+            if (code := child.exit_code()) is not None:
+                raise TfrigError(f"its TensorFlow server ended with status {code} while starting")
+            try:
+                socket.create_connection(("127.0.0.1", self._port), timeout=1).close()
+                return
+            except OSError:
+                time.sleep(0.02)
+        raise TfrigError(f"its TensorFlow server did not listen within {SERVER_START_SECONDS:.0f} s")
+
+    def _on_line(self, line: str) -> None:
+        self._lines.append(line)
+        print(line, flush=True)  # for `docker compose logs`
+
+    def _sample_while_leased(self) -> None:
+        while self._leased.wait():
+            started = time.monotonic()
+            with self._state:
+                self._samples.append(self._sampler.sample(self._gpu))
+                expired = self._run_id if started - self._renewed_at > LEASE_SECONDS else None
+            if expired:
+                try:
+                    self._end_run(expired)
+                except TfrigError as error:
+                    print(f"This node is not serving: {error}.", flush=True)
+            time.sleep(max(0, started + SAMPLE_SECONDS - time.monotonic()))
+
+
+def visible_gpus() -> list[str]:
+    """The GPUs that this node may hand to its process: those that CUDA would show it."""
+    present = nvml.gpu_uuids()
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if names is None:
+        return present
+    wanted = [name.strip() for name in names.split(",") if name.strip()]
+    return [gpu for name in wanted for i, gpu in enumerate(present) if name == str(i) or gpu.startswith(name)]

@@ -1,0 +1,55 @@
+"""A container's own counters, from cgroup v1 or v2."""
+
+from pathlib import Path
+
+
+def read_text(path: Path | str) -> str:
+    """The file's text, or nothing where this kernel does not have it."""
+    try:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - several times quicker, and this runs often
+            return file.read().decode()
+    except OSError:
+        return ""
+
+
+class Cgroup:
+    """Each reading is None where the kernel does not keep it."""
+
+    def __init__(self, root: Path = Path("/sys/fs/cgroup")) -> None:
+        self._root = str(root)
+        self._v2 = (root / "cgroup.controllers").exists()
+
+    def cpu_seconds(self) -> float | None:
+        if self._v2:
+            used = self._field("cpu.stat", "usage_usec", 1e-6)
+        else:
+            nanoseconds = self._read("cpuacct/cpuacct.usage").strip()
+            used = int(nanoseconds) * 1e-9 if nanoseconds else None
+        return used or None  # this very process has used some, so 0 means that nothing is counted
+
+    def throttled_seconds(self) -> float | None:
+        if self._v2:
+            return self._field("cpu.stat", "throttled_usec", 1e-6)
+        return self._field("cpu/cpu.stat", "throttled_time", 1e-9)
+
+    def memory_bytes(self) -> int | None:
+        """Memory that the processes hold, without the page cache, which falls to whoever read a file first."""
+        held = self._field("memory.stat", "anon") if self._v2 else self._field("memory/memory.stat", "total_rss")
+        return int(held) if held else None
+
+    def quota_cpus(self) -> float | None:
+        if self._v2:
+            words = self._read("cpu.max").split()
+        else:
+            words = (self._read("cpu/cpu.cfs_quota_us") + " " + self._read("cpu/cpu.cfs_period_us")).split()
+        return int(words[0]) / int(words[1]) if len(words) == 2 and words[0].isdigit() else None
+
+    def out_of_memory_kills(self) -> int:
+        return int(self._field("memory.events" if self._v2 else "memory/memory.oom_control", "oom_kill") or 0)
+
+    def _read(self, name: str) -> str:
+        return read_text(f"{self._root}/{name}")
+
+    def _field(self, name: str, key: str, unit: float = 1) -> float | None:
+        _, found, rest = ("\n" + self._read(name)).partition(f"\n{key} ")
+        return int(rest.split(maxsplit=1)[0]) * unit if found else None

@@ -1,0 +1,38 @@
+"""A TensorFlow server, alone in its process. It ends when its agent does."""
+
+import multiprocessing
+import os
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+from tfrig.common.protocol import Launch
+
+
+def start_server(launch: Launch, port: int) -> Any:
+    import tensorflow as tf
+
+    config = tf.compat.v1.ConfigProto(
+        intra_op_parallelism_threads=int(os.environ["TF_NUM_INTRAOP_THREADS"]),
+        inter_op_parallelism_threads=int(os.environ["TF_NUM_INTEROP_THREADS"]),
+    )
+    config.gpu_options.allow_growth = True
+    cluster = launch.cluster or {launch.job: {launch.index: f"localhost:{port}"}}
+    return tf.distribute.Server(tf.train.ClusterSpec(cluster), launch.job, launch.index, protocol="grpc", config=config)
+
+
+def serve_forked(launch: Launch, port: int, environment: dict[str, str], output: Connection) -> None:
+    os.dup2(output.fileno(), 1)
+    os.dup2(output.fileno(), 2)
+    os.environ.update(environment)
+    _server = start_server(launch, port)
+    agent = multiprocessing.parent_process()
+    assert agent is not None
+    agent.join()
+    os._exit(0)  # a server cannot be shut down
+
+
+if __name__ == "__main__":
+    _server = start_server(Launch.model_validate_json(sys.argv[1]), int(sys.argv[2]))
+    sys.stdin.read()
+    os._exit(0)

@@ -1,0 +1,61 @@
+"""The ``tfrig`` command."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from tfrig import __version__
+from tfrig.cli import cluster_commands, run_commands
+from tfrig.cli.options import File, ProjectName
+from tfrig.common.errors import TfrigError
+from tfrig.console import say
+from tfrig.containers.base_image import ENGINE_ERRORS
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+COMMANDS = (
+    cluster_commands.up,
+    run_commands.train,
+    cluster_commands.status,
+    cluster_commands.logs,
+    cluster_commands.down,
+)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tfrig {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    context: typer.Context,
+    project: ProjectName = None,
+    file: File = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run a real distributed TensorFlow cluster on this machine, and see where the work goes."""
+    given = {name: value for name, value in (("project", project), ("file", file)) if value is not None}
+    context.default_map = {command.__name__: given for command in COMMANDS}
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+    try:
+        app(prog_name="tfrig")
+    except TfrigError as error:
+        say(str(error))
+        sys.exit(error.exit_status)
+    except ENGINE_ERRORS as error:
+        say(f"The Docker engine failed: {getattr(error, 'explanation', None) or error}. Check `docker info`.")
+        sys.exit(1)
+    except OSError as error:
+        say(f"{error.filename or 'tfrig'}: {error.strerror or error}. Check its permissions and the free space.")
+        sys.exit(1)

@@ -1,0 +1,59 @@
+"""The commands that start, show and remove a cluster."""
+
+from tfrig.cli.options import Cpus, File, Gpus, Json, ProjectName, Ps, Workers, json_output
+from tfrig.cluster import Cluster
+from tfrig.common.cpuset import format_cpus
+from tfrig.containers.status import ClusterStatus, read_status
+from tfrig.tables import UNKNOWN, table
+
+
+def up(
+    workers: Workers = None,
+    ps: Ps = None,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+    project: ProjectName = None,
+    file: File = None,
+) -> None:
+    """Build, start and pin the nodes, and wait until each answers."""
+    cluster = Cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
+    cluster.up()
+    print(_status_text(read_status(cluster._stack())))
+
+
+def status(json: Json = False, project: ProjectName = None, file: File = None) -> None:
+    """Show each node's role, target, CPUs, GPU and health."""
+    with json_output(json) as emit:
+        state = read_status(Cluster(project, file=file)._stack())
+        emit(state)
+        if not json:
+            print(_status_text(state))
+
+
+def logs(project: ProjectName = None, file: File = None) -> None:
+    """Print what the nodes have logged."""
+    stack = Cluster(project, file=file)._stack()
+    nodes = stack.nodes()
+    for node in nodes:
+        for line in stack.client.api.logs(node.id).decode(errors="replace").splitlines():
+            print(f"{node.name} | {line}")
+    if not nodes:
+        print(f"The cluster {stack.project.name} is down. Each run keeps its nodes' logs in its folder.")
+
+
+def down(project: ProjectName = None, file: File = None) -> None:
+    """Remove the cluster. A run that is going on saves first, and all runs are kept."""
+    stack = Cluster(project, file=file)._stack()
+    print(f"The cluster {stack.project.name} is {'removed' if stack.down() else 'down already'}.")
+
+
+def _status_text(state: ClusterStatus) -> str:
+    if not state.nodes:
+        return f"The cluster {state.project} is down. Start it with `tfrig up`."
+    rows = [
+        # The start of a GPU's UUID is enough to find it in `nvidia-smi -L`.
+        [n.name, n.role, n.target, format_cpus(n.cpus or ()) or UNKNOWN, (n.gpu or UNKNOWN)[:12], n.health]
+        for n in state.nodes
+    ]
+    text = table(("node", "role", "target", "CPUs", "GPU", "health"), rows, left=6)
+    return text + (f"\nRun {state.run} is going on." if state.run else "")

@@ -1,0 +1,92 @@
+"""Checkpoints: one .npz file each, with a JSON header. The zip format's checksums reveal damage."""
+
+import json
+import os
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from tfrig.common.errors import InputError
+from tfrig.common.folder import replacing
+from tfrig.common.job import TrainSettings
+
+FORMAT = 1
+KEPT = 3
+
+Arrays = list[NDArray[Any]]
+
+
+class Position(BaseModel):
+    """The examples that are not yet in the weights."""
+
+    #: (epoch, start, stop) in that epoch's permutation, for the epochs that have begun.
+    ranges: list[tuple[int, int, int]] = []
+    next_epoch: int = 0
+
+
+class Header(BaseModel):
+    format: int = FORMAT
+    settings: TrainSettings
+    data_sha256: str
+    position: Position
+    examples: int
+    weight_count: int
+    optimizer_counts: list[int]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    header: Header
+    weights: Arrays  # in the order of model.weights
+    optimizers: list[Arrays]  # for each worker, in the order of optimizer.variables
+
+
+def save(folder: Path, checkpoint: Checkpoint) -> None:
+    """Write a checkpoint. Older ones are removed only once it is safely on disk."""
+    arrays: dict[str, Any] = {f"weight_{i}": weight for i, weight in enumerate(checkpoint.weights)}
+    for rank, state in enumerate(checkpoint.optimizers):
+        arrays |= {f"optimizer_{rank}_{i}": value for i, value in enumerate(state)}
+    header = np.frombuffer(checkpoint.header.model_dump_json().encode(), np.uint8)
+    folder.mkdir(exist_ok=True)
+    with replacing(folder / f"{checkpoint.header.examples:015d}.npz") as file:
+        np.savez(file, header=header, **arrays)
+        file.flush()
+        os.fsync(file.fileno())
+    for old in _newest_first(folder)[KEPT:]:
+        old.unlink()
+
+
+def load_newest(folder: Path, warn: Callable[[str], None]) -> Checkpoint:
+    """The newest checkpoint that is whole."""
+    for path in _newest_first(folder):
+        try:
+            return _load(path)
+        except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile) as error:
+            warn(f"The checkpoint {path} is damaged ({type(error).__name__}); trying the one before it.")
+    raise InputError(f"{folder.parent} has no whole checkpoint to resume from. Start a new run.")
+
+
+def _newest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[0-9]*.npz"), reverse=True)
+
+
+def _load(path: Path) -> Checkpoint:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        fields = json.loads(archive["header"].tobytes())
+        if fields["format"] > FORMAT:
+            raise InputError(f"{path} has format {fields['format']}, from a newer tfrig. Upgrade to read it.")
+        header = Header.model_validate(fields)
+        return Checkpoint(
+            header,
+            [archive[f"weight_{i}"] for i in range(header.weight_count)],
+            [
+                [archive[f"optimizer_{rank}_{i}"] for i in range(count)]
+                for rank, count in enumerate(header.optimizer_counts)
+            ],
+        )

@@ -1,0 +1,76 @@
+"""The files in a run's folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from pydantic import BaseModel
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def timeline(self) -> Path:
+        return self.path / "timeline.json"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.keras"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def work(self) -> Path:
+        """What the host hands to the trainer. It is removed when the run ends."""
+        return self.path / ".work"
+
+    @property
+    def job(self) -> Path:
+        return self.work / "job.json"
+
+    @property
+    def notes(self) -> Path:
+        """Events that only the host can see, one JSON line each, for the trainer to put on its clock."""
+        return self.work / "notes.jsonl"
+
+    def log(self, node: str) -> Path:
+        return self.logs / f"{node.replace('/', '_').replace(':', '_')}.log"
+
+    def array(self, name: str) -> Path:
+        return self.work / f"{name}.npy"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of ``path`` once it is whole, and not at all otherwise."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, document: BaseModel, indent: int | None = None) -> None:
+    with replacing(path) as file:
+        file.write(document.model_dump_json(indent=indent).encode() + b"\n")

@@ -1,0 +1,104 @@
+"""What the host asks of the trainer, and what the trainer tells the host while it works."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tfrig.common.errors import InputError
+from tfrig.common.record import Result, Role
+from tfrig.common.timeline import Sample
+
+BUILT_IN_MODELS = ("softmax", "mlp", "cnn")
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    """How to train. None stands for the model's default, and for ``auto`` in ``local_steps``."""
+
+    model: str = "mlp"
+    data: str | None = None
+    epochs: int | None = None
+    worker_batch_size: int = 64
+    learning_rate: float | None = None
+    seed: int = 0
+    mode: str = "async"
+    local_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.model not in BUILT_IN_MODELS and not self.model.endswith(".py"):
+            raise InputError(f"There is no model {self.model!r}. Choose softmax, mlp, cnn or a .py file.")
+        if self.mode not in ("async", "sync"):
+            raise InputError(f"There is no mode {self.mode!r}. Choose async or sync.")
+        for name in ("epochs", "worker_batch_size", "local_steps"):
+            value = getattr(self, name)
+            if value is not None and not 1 <= value <= 1_000_000:
+                flag = "--" + name.replace("_", "-")
+                raise InputError(f"{flag} is {value}. Give a whole number from 1 to 1000000.")
+        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
+            raise InputError(f"--learning-rate is {self.learning_rate}. Give a number above 0, such as 0.1.")
+        if not 0 <= self.seed < 2**31:
+            raise InputError(f"--seed is {self.seed}. Give a whole number from 0 to {2**31 - 1}.")
+
+
+class Training(BaseModel):
+    settings: TrainSettings
+    data_sha256: str
+    data_scale: float
+    #: The user's model file and, for build_dataset(), their data, as the trainer and the workers see them.
+    model_file: str | None = None
+    stream_path: str | None = None
+    resume: bool = False
+
+
+class Address(BaseModel):
+    """A node at a known place. ``port`` is its TensorFlow server's."""
+
+    name: str
+    role: Role
+    host: str
+    port: int
+    has_agent: bool = True
+    has_gpu: bool = False
+
+
+class Nodes(BaseModel):
+    """Whom the trainer works with."""
+
+    trainer_name: str
+    workers: int
+    ps: int
+    gpus: bool = False
+    #: None where Compose's service names lead to the nodes.
+    addresses: list[Address] | None = None
+    trainer_host: str | None = None
+    trainer_port: int = 0
+
+
+class Job(BaseModel):
+    result: Result  # as far as the host knows it
+    nodes: Nodes
+    training: Training | None = None
+
+
+class Live(BaseModel):
+    """A run as it stands now."""
+
+    result: Result
+    seconds: float = 0
+    phase: str = "set-up"
+    done_examples: int = 0
+    total_examples: int | None = None
+    loss: float | None = None
+    recent: dict[str, list[Sample]] = {}
+
+
+class Message(BaseModel):
+    """One line of the trainer's standard output."""
+
+    kind: Literal["say", "output", "live", "end"]
+    text: str = ""
+    node: str | None = None
+    live: Live | None = None
+    exit_status: int = 0

@@ -1,0 +1,62 @@
+"""The messages between the trainer and a node's agent."""
+
+from pydantic import BaseModel
+
+from tfrig.common.timeline import Sample
+
+GRPC_PORT = 2222
+#: An agent listens this far above its server's port.
+AGENT_PORT_OFFSET = 1000
+#: An agent that has not been polled for this long stops the run's process and is free again.
+LEASE_SECONDS = 12.0
+#: A node that takes longer than this over a poll counts as lost.
+HEARTBEAT_TIMEOUT_SECONDS = 5.0
+SERVER_START_SECONDS = 180.0
+
+#: Set wherever TensorFlow runs, unless the user has set them.
+TENSORFLOW_ENVIRONMENT = {
+    # gRPC obeys proxy variables, and no_proxy=* does not stop it.
+    "TF_GRPC_DEFAULT_OPTIONS": "grpc.enable_http_proxy=0",
+    "TF_CPP_MIN_LOG_LEVEL": "1",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "KERAS_BACKEND": "tensorflow",
+}
+
+
+class Launch(BaseModel):
+    """A process for an agent to start, in place of the one that it has."""
+
+    #: A user's program. Without one, the process is a TensorFlow server.
+    command: list[str] | None = None
+    folder: str | None = None
+    environment: dict[str, str] = {}
+    #: The server's cluster and task. With no cluster, it adopts the one that each client sends.
+    cluster: dict[str, dict[int, str]] | None = None
+    job: str = "unassigned"
+    index: int = 0
+    #: Which of the node's GPUs the process sees, counted round; None for no GPU.
+    gpu_slot: int | None = None
+
+
+class Request(BaseModel):
+    run_id: str
+    launch: Launch | None = None
+
+
+class Report(BaseModel):
+    """An agent's answer to any request."""
+
+    boot_id: str
+    clock_seconds: float
+    versions: dict[str, str]
+    cpus: list[int] | None
+    gpus: list[str]
+    gpu: str | None  # the one that the process sees
+    standing: Launch | None  # the server of `tfrig server`
+    run_id: str | None  # who holds the lease
+    lease_idle_seconds: float
+    launches: int
+    exit_code: int | None  # of the latest launch
+    out_of_memory: bool
+    samples: list[Sample] = []
+    lines: list[str] = []

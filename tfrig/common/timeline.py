@@ -1,0 +1,97 @@
+"""What was measured while a run went on: what ``timeline.json`` holds. Times are on the trainer's clock."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+from pydantic import BaseModel
+
+from tfrig.common.record import FORMAT
+
+T = TypeVar("T")
+
+
+class Sample(NamedTuple):
+    """One reading of a node. The fields in COUNTERS only ever grow."""
+
+    seconds: float
+    cpu_seconds: float | None = None
+    queued_seconds: float | None = None  # threads were ready to run, and had no CPU
+    throttled_seconds: float | None = None  # a CPU quota held the node back
+    rx_bytes: int | None = None
+    tx_bytes: int | None = None
+    memory_bytes: int | None = None
+    allowed_cpus: float | None = None  # the size of the CPU set, or the quota where that is less
+    gpu_use: float | None = None
+    gpu_memory_bytes: int | None = None
+
+
+COUNTERS = ("cpu_seconds", "queued_seconds", "throttled_seconds", "rx_bytes", "tx_bytes")
+
+
+class Progress(NamedTuple):
+    seconds: float
+    examples: int
+    loss: float
+    accuracy: float | None
+
+
+class Phase(BaseModel):
+    name: str
+    start: float
+    end: float
+
+
+class WorkerTime(BaseModel):
+    """Where a worker's time went, over the chunks that it finished."""
+
+    examples: int = 0
+    compute_seconds: float = 0
+    exchange_seconds: float = 0
+    waiting_seconds: float = 0
+
+
+class OpCost(BaseModel):
+    task: str
+    op: str
+    count: int
+    seconds: float
+
+
+class Timeline(BaseModel):
+    format: int = FORMAT
+    sample_columns: tuple[str, ...] = Sample._fields
+    samples: dict[str, list[Sample]] = {}
+    ready_seconds: dict[str, float] = {}  # when each node first answered
+    phases: list[Phase] = []
+    progress: list[Progress] = []
+    worker_times: dict[str, WorkerTime] = {}
+    weights: dict[str, dict[str, int]] = {}  # weight -> task -> bytes
+    ops: list[OpCost] = []
+
+
+class Bounded(Generic[T]):
+    """A series of bounded length: the newest ``size`` items whole, and the older ones evenly thinned."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._old: list[T] = []
+        self._recent: list[T] = []
+        self._stride = 1
+        self._aged = 0
+
+    def append(self, item: T) -> None:
+        self._recent.append(item)
+        if len(self._recent) <= self._size:
+            return
+        oldest = self._recent.pop(0)
+        if self._aged % self._stride == 0:
+            self._old.append(oldest)
+        self._aged += 1
+        if len(self._old) > self._size:
+            self._old = self._old[::2]
+            self._stride *= 2
+
+    def latest(self, count: int) -> list[T]:
+        return self._recent[-count:]
+
+    def items(self) -> list[T]:
+        return self._old + self._recent

@@ -1,0 +1,51 @@
+"""Showing a run's progress: a bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from tfrig.common.job import Live
+from tfrig.console import say
+from tfrig.run import Run
+
+PLAIN_LINE_SECONDS = 2.0
+
+
+def describe(live: Live) -> str:
+    rate = live.result.examples_per_second
+    if live.loss is None or not rate or not live.total_examples:
+        return live.phase
+    minutes, seconds = divmod(round((live.total_examples - live.done_examples) / rate), 60)
+    return f"{live.phase}  loss {live.loss:.3f}  {rate:,.0f} examples/s  {minutes}:{seconds:02d} left"
+
+
+def show_progress(run: Run) -> None:
+    """Returns when the run has ended."""
+    if not sys.stderr.isatty():
+        shown_at, shown_examples = 0.0, 0
+        for live in _updates(run):
+            # Ever less often, so that a run of hours does not fill a log.
+            due = time.monotonic() - shown_at >= max(PLAIN_LINE_SECONDS, live.seconds / 50)
+            if due and live.total_examples and live.loss is not None and live.done_examples != shown_examples:
+                shown_at, shown_examples = time.monotonic(), live.done_examples
+                say(f"{live.done_examples / live.total_examples:4.0%}  {describe(live)}")
+        return
+    columns = BarColumn(bar_width=20), TextColumn("{task.description}")
+    console = Console(stderr=True, soft_wrap=True)
+    with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
+        task = bar.add_task("set-up", total=None)
+        for live in _updates(run):
+            total, done = live.total_examples, live.done_examples
+            bar.update(task, description=describe(live), total=total, completed=done, refresh=True)
+
+
+def _updates(run: Run) -> Iterator[Live]:
+    while True:
+        with suppress(TimeoutError):
+            run.wait(0.25)
+            return
+        yield run._live

@@ -1,0 +1,45 @@
+"""The data that the host has checked and left in the run's folder."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfrig.common.errors import InputError
+from tfrig.common.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Examples:
+    x: NDArray[Any]
+    y: NDArray[Any]
+    scale: float  # models see x times this
+
+    @classmethod
+    def load(cls, folder: RunFolder, split: str, scale: float) -> "Examples":
+        x, y = (np.load(folder.array(f"{name}_{split}"), mmap_mode="r") for name in "xy")
+        return cls(x, y, scale)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @property
+    def has_classes(self) -> bool:
+        return np.issubdtype(self.y.dtype, np.integer) and self.y.size == len(self.y)
+
+    def shaped(self, shape: tuple[int | None, ...]) -> "Examples":
+        """The same examples in the shape that a model takes: 784 pixels serve as 28x28, and the reverse."""
+        stored = self.x.shape[1:]
+        if None in shape:
+            # Sizes left open are the data's own, and a channel axis may be added.
+            padded = stored + (1,) * (len(shape) - len(stored))
+            if len(padded) == len(shape) and all(a in (None, b) for a, b in zip(shape, padded, strict=True)):
+                return replace(self, x=self.x.reshape(len(self), *padded))
+        elif math.prod(sizes := [size or 0 for size in shape]) == math.prod(stored):
+            return replace(self, x=self.x.reshape(len(self), *sizes))
+        raise InputError(
+            f"The model takes examples of shape {shape}, and the data's have shape {stored}. "
+            "Change the model's keras.Input, or pass other --data."
+        )

@@ -1,0 +1,62 @@
+"""When to take a checkpoint, and going back to the latest."""
+
+import time
+
+from tfrig.common import checkpoint
+from tfrig.common.checkpoint import Checkpoint
+from tfrig_trainer.ledger import Ledger
+from tfrig_trainer.recorder import Recorder
+from tfrig_trainer.store import Store
+from tfrig_trainer.team import Team
+
+MIN_PERIOD_SECONDS = 5.0
+#: A large model is saved less often, so that saving takes at most this share of the run.
+MAX_SHARE = 0.02
+
+
+class Saver:
+    def __init__(self, start: Checkpoint, recorder: Recorder) -> None:
+        #: Kept in memory as well, so that a lost ps can be restored even when the disk is full.
+        self.latest = start
+        self._recorder = recorder
+        self._counts: dict[str, int] = {}
+        self._due_at: float | None = None
+        self._failing = False
+        self._write()
+
+    def save_if_due(self, store: Store, team: Team, ledger: Ledger, force: bool) -> None:
+        started, recorder = time.monotonic(), self._recorder
+        self._due_at = self._due_at or started + MIN_PERIOD_SECONDS
+        if (started < self._due_at and not force) or recorder.done_examples == self.latest.header.examples:
+            return
+        with recorder.phase("checkpoint"):
+            weights, optimizers = store.read(), team.read_optimizers()
+            update = {
+                "position": ledger.position(),
+                "examples": recorder.done_examples,
+                "optimizer_counts": [len(state) for state in optimizers],
+            }
+            self.latest = Checkpoint(self.latest.header.model_copy(update=update), weights, optimizers)
+            self._counts = recorder.examples_by_node()
+            self._write()
+        self._due_at = time.monotonic() + max(MIN_PERIOD_SECONDS, (time.monotonic() - started) / MAX_SHARE)
+
+    def roll_back(self) -> int:
+        """Uncount the examples trained since the latest checkpoint, and return how many they were."""
+        lost = self._recorder.done_examples - self.latest.header.examples
+        for name, examples in self._recorder.examples_by_node().items():
+            self._recorder.count_examples(name, self._counts.get(name, 0) - examples)
+        return lost
+
+    def _write(self) -> None:
+        try:
+            checkpoint.save(self._recorder.folder.checkpoints, self.latest)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                detail = (
+                    f"A checkpoint could not be written: {error.strerror}. Earlier ones are intact and training "
+                    "goes on. Free some space for the run's folder."
+                )
+                self._recorder.event("checkpoint-failed", None, detail)
+            self._failing = True

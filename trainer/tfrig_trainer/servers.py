@@ -1,0 +1,30 @@
+"""Starting fresh servers on the nodes, ahead of their use where that is possible."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from tfrig_trainer.lane import in_background
+from tfrig_trainer.member import Member
+
+
+def next_gpu_slot(taken: Sequence[int | None]) -> int:
+    """The lowest free slot. Each agent counts slots round its GPUs, so workers share them evenly."""
+    return next(slot for slot in range(len(taken) + 1) if slot not in taken)
+
+
+class Servers:
+    def __init__(self, gpus: bool, members: Sequence[Member]) -> None:
+        """Start a server on each of ``members`` now, while the trainer is still importing TensorFlow."""
+        self._gpus = gpus
+        self._early: dict[Member, tuple[int | None, Future[None]]] = {}
+        for member in members:
+            self._early[member] = self.take(member, [])
+
+    def take(self, member: Member, gpu_slots_in_use: Sequence[int | None]) -> tuple[int | None, Future[None]]:
+        """A server on this node that nothing has used yet, and the GPU slot that it has."""
+        if member in self._early:
+            return self._early.pop(member)
+        slot = None
+        if member.address.role == "worker" and (self._gpus or member.address.has_gpu):
+            slot = next_gpu_slot([*gpu_slots_in_use, *(taken for taken, _ in self._early.values())])
+        return slot, in_background(lambda: member.start_server(slot))

@@ -1,0 +1,110 @@
+"""What a worker does with a chunk: load the pulled weights, take its local steps and return the change.
+
+It is traced once, in the trainer, from an ordinary Keras model. sessions.py then runs it on the workers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tfrig_trainer.examples import Examples
+from tfrig_trainer.layout import Layout
+from tfrig_trainer.models import Recipe
+
+
+@dataclass(frozen=True)
+class Step:
+    #: (indexes, seed, progress, *vectors) -> [loss, correct, *changes]; loss and correct are sums over examples
+    function: Any
+    weights: list[Any]  # these are tf.Variables
+    optimizer: list[Any]
+    #: Stand-ins for the variables in which a worker holds the training set, with what goes into each.
+    data: list[tuple[Any, NDArray[Any]]]
+    counts_correct: bool
+
+
+def trace_step(recipe: Recipe, train: Examples, layout: Layout, batch_size: int) -> Step:
+    model = recipe.model
+    weights = [weight.value for weight in model.weights]
+    data = [
+        (tf.Variable(array[:0], shape=(None, *array.shape[1:]), trainable=False), array) for array in (train.x, train.y)
+    ]
+    seed_states = [variable.value for variable in model.variables if variable.name == "seed_generator_state"]
+    train_on, counts_correct = _batch_function(model, train)
+
+    def take_steps(indexes: Any) -> tuple[Any, Any]:
+        def body(start: Any, loss: Any, correct: Any) -> tuple[Any, Any, Any]:
+            batch = indexes[start : start + batch_size]
+            x, y = (tf.gather(variable, batch) for variable, _ in data)
+            batch_loss, batch_correct = train_on(scaled(x, train.scale), y)
+            examples = tf.cast(tf.size(batch), tf.float32)
+            return start + batch_size, loss + batch_loss * examples, correct + batch_correct
+
+        count = tf.size(indexes)
+        return tuple(tf.while_loop(lambda start, *_: start < count, body, (0, 0.0, 0.0), parallel_iterations=1)[1:])
+
+    def run_chunk(indexes: Any, seed: Any, progress: Any, *pulled: Any) -> list[Any]:
+        for vector, flat in zip(layout.vectors, pulled, strict=True):
+            for i, part in zip(vector.weights, tf.split(flat, vector.sizes), strict=True):
+                weights[i].assign(tf.reshape(part, layout.shapes[i]))
+        # Random layers start from the chunk's seed, so that it makes no difference which worker has it.
+        for i, state in enumerate(seed_states):
+            state.assign(tf.cast(tf.stack([seed + i, 0]), state.dtype))
+        if recipe.decays:
+            model.optimizer.learning_rate = recipe.learning_rate * (1 - progress)
+        loss, correct = take_steps(indexes)
+        changes = [
+            tf.concat([tf.reshape(weights[i], [-1]) for i in vector.weights], 0) - flat
+            for vector, flat in zip(layout.vectors, pulled, strict=True)
+        ]
+        # The loss precedes the last step, so the weights can overflow without its showing.
+        for vector, change in zip(layout.vectors, changes, strict=True):
+            if not vector.is_summed:
+                loss += 0 * tf.reduce_sum(tf.cast(change, tf.float32))
+        return [loss, correct, *changes]
+
+    signature = [tf.TensorSpec([None], tf.int32), tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float32)]
+    signature += [tf.TensorSpec([sum(vector.sizes)], vector.dtype) for vector in layout.vectors]
+    function = tf.function(run_chunk, autograph=False).get_concrete_function(*signature)
+    return Step(function, weights, [variable.value for variable in model.optimizer.variables], data, counts_correct)
+
+
+def scaled(x: Any, scale: float) -> Any:
+    """Examples as the model sees them."""
+    return x if scale == 1 else tf.cast(x, tf.float32) * np.float32(scale)
+
+
+def _batch_function(model: Any, train: Examples) -> tuple[Callable[[Any, Any], tuple[Any, Any]], bool]:
+    """One optimizer step, which returns the batch's mean loss and how many of its classes were right."""
+    own_step = type(model).train_step is not keras.Model.train_step
+    outputs = model(tf.convert_to_tensor(scaled(train.x[:1], train.scale)), training=False)
+    counts_correct = train.has_classes and not own_step and tf.is_tensor(outputs) and outputs.shape[1:].rank == 1
+    counts_correct = counts_correct and outputs.shape[1] > 1
+    model.optimizer.build(model.trainable_weights)
+
+    def train_on(x: Any, y: Any) -> tuple[Any, Any]:
+        x = x if x.dtype.is_floating else tf.cast(x, _input_dtype(model))
+        if own_step:
+            return tf.cast(model.train_step((x, y)).get("loss", 0), tf.float32), 0.0
+        with tf.GradientTape() as tape:
+            outputs = model(x, training=True)
+            loss = model.compute_loss(x, y, outputs)
+            scaled_loss = model.optimizer.scale_loss(loss)
+        if model.trainable_weights:
+            model.optimizer.apply(tape.gradient(scaled_loss, model.trainable_weights), model.trainable_weights)
+        if not counts_correct:
+            return tf.cast(loss, tf.float32), 0.0
+        right = tf.math.in_top_k(tf.reshape(y, [-1]), tf.cast(outputs, tf.float32), 1)
+        return tf.cast(loss, tf.float32), tf.reduce_sum(tf.cast(right, tf.float32))
+
+    return train_on, counts_correct
+
+
+def _input_dtype(model: Any) -> Any:
+    inputs = getattr(model, "inputs", None)
+    return inputs[0].dtype if inputs else tf.float32

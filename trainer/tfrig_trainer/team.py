@@ -1,0 +1,223 @@
+"""The workers that are training now. Nodes that appear are made ready, and lost ones are dropped."""
+
+import itertools
+import time
+from collections import Counter
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tfrig.common.checkpoint import Arrays
+from tfrig.common.errors import InputError, TfrigError
+from tfrig.common.record import name_order
+from tfrig_trainer.fleet import Fleet
+from tfrig_trainer.graphs import PS_JOB, TRAINER_JOB, WORKER_JOB, WorkerGraph
+from tfrig_trainer.lane import Lane, in_background
+from tfrig_trainer.member import POLL_SECONDS, Member, Unreachable
+from tfrig_trainer.recorder import Recorder
+from tfrig_trainer.servers import Servers
+from tfrig_trainer.sessions import CONNECTION_ERRORS, WorkerSession
+from tfrig_trainer.step import Step
+from tfrig_trainer.store import Store
+
+#: How long a run waits with no worker before it fails.
+NO_WORKER_SECONDS = 45.0
+#: A worker that fails this often in a row, with its node still answering, is given up.
+MAX_FAILURES = 4
+
+
+@dataclass(eq=False)
+class Worker:
+    member: Member
+    gpu_slot: int | None
+    cpus: list[int] | None  # when its server started
+    lane: Lane = field(default_factory=Lane)
+    joining: Future[tuple[WorkerSession, int]] | None = None
+    session: WorkerSession | None = None
+    busy: bool = False
+    error: str | None = None
+    failed_at: float = 0.0
+    idle_since: float = 0.0
+    step_seconds: float | None = None
+    exchange_seconds: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.member.address.name
+
+
+class Team:
+    def __init__(
+        self, fleet: Fleet, store: Store, step: Step, batch_size: int, recorder: Recorder, servers: Servers
+    ) -> None:
+        self.ready: list[Worker] = []
+        self.keys = itertools.count()  # every attempt at a chunk has a key of its own
+        self._fleet = fleet
+        self._store = store
+        self._step = step
+        self._recorder = recorder
+        self._servers = servers
+        self._warm_up = np.arange(min(batch_size, len(step.data[0][1])), dtype=np.int32)
+        self._graphs: dict[bool, WorkerGraph] = {}
+        self._workers: dict[Member, Worker] = {}
+        self._optimizers: list[Arrays] = []
+        self._failures: Counter[str] = Counter()
+        self._last_failure = "none has answered"
+        self._deserted_since: float | None = None
+        self._started = False
+
+    def start(self, optimizers: list[Arrays]) -> None:
+        """Make the present workers ready. ``optimizers`` is restored exactly if it has one state for each."""
+        self._optimizers = optimizers
+        members = self._fleet.alive("worker")
+        for rank, member in enumerate(members):
+            self._join(member, rank if len(optimizers) == len(members) else 0)
+        while not self.ready or any(worker.joining for worker in self._workers.values()):
+            self._recorder.channel.check_stop()
+            time.sleep(0.01)
+            self.update()
+        self._started = True
+
+    def update(self) -> None:
+        """Follow the fleet. A worker that is no longer in ``ready`` afterwards will return nothing more."""
+        self._store.check()
+        for worker in list(self._workers.values()):
+            self._review(worker)
+        for member in self._fleet.alive("worker"):
+            if member not in self._workers and self._failures[member.address.name] < MAX_FAILURES:
+                self._join(member, 0)
+        usable = [worker for worker in self._workers.values() if worker.session and not worker.error]
+        self.ready = sorted(usable, key=lambda worker: name_order(worker.name))
+        self._check_not_deserted()
+
+    def fail(self, worker: Worker, error: BaseException) -> None:
+        """Take a worker out after a failed call, unless the fault lies with the model."""
+        if not isinstance(error, (*CONNECTION_ERRORS, Unreachable)):
+            self._store.check()
+            raise _model_error(worker, error)
+        worker.error = str(error).strip().partition("\n")[0][:300]
+        worker.failed_at, worker.joining = time.monotonic(), None
+        self.ready = [other for other in self.ready if other is not worker]
+
+    def succeed(self, worker: Worker) -> None:
+        self._failures.pop(worker.name, None)
+
+    def read_optimizers(self) -> list[Arrays]:
+        """Each worker's optimizer state. One that is lost meanwhile is left out."""
+        reads = [(w, in_background(w.session.read_optimizer)) for w in self.ready if w.session]
+        states = []
+        for worker, read in reads:
+            while not wait([read], timeout=0.1).done and not worker.member.failure():
+                self._store.check()
+            if read.done() and not read.exception():
+                states.append(read.result())
+        self._optimizers = states or self._optimizers
+        return self._optimizers
+
+    def close(self) -> list[Future[None]]:
+        return [self._remove(worker) for worker in list(self._workers.values())]
+
+    def _review(self, worker: Worker) -> None:
+        if worker.joining and worker.joining.done():
+            if error := worker.joining.exception():
+                self.fail(worker, error)
+            else:
+                self._admit(worker, *worker.joining.result())
+        # Until a joining worker has its new server, the failure that its node reports is the old one's.
+        reason = worker.member.lost if worker.joining else worker.member.failure()
+        # After a failed call, the heartbeats get time to name the cause, which may be a ps.
+        if not reason and worker.error and time.monotonic() - worker.failed_at > 3 * POLL_SECONDS:
+            reason = f"a call to it failed ({worker.error})"
+        if reason:
+            self._drop(worker, reason)
+        elif worker.session and not worker.busy and not worker.error and worker.member.cpus != worker.cpus:
+            self._remove(worker)  # and join again, with thread pools to suit the new CPU set
+
+    def _admit(self, worker: Worker, session: WorkerSession, warm_up_key: int) -> None:
+        self._store.discard(warm_up_key)
+        worker.session, worker.joining, worker.idle_since = session, None, self._recorder.now()
+        node = self._recorder.node(worker.name, "worker")
+        node.examples = node.examples or 0
+        if self._started:
+            self._recorder.event("worker-joined", worker.name, f"{worker.name} joined the run.")
+
+    def _drop(self, worker: Worker, reason: str) -> None:
+        self._remove(worker)
+        self._last_failure = f"{worker.name} was lost: {reason}"
+        kind = "out-of-memory" if "out of memory" in reason else "worker-lost"
+        self._failures[worker.name] += not worker.member.lost
+        given_up = self._failures[worker.name] >= MAX_FAILURES
+        ending = f" It has failed {MAX_FAILURES} times in a row, and is given up." if given_up else ""
+        self._recorder.event(kind, worker.name, f"{self._last_failure}.{ending}")
+
+    def _remove(self, worker: Worker) -> Future[None]:
+        del self._workers[worker.member]
+
+        def close() -> None:
+            with suppress(Exception):  # with a lost worker, this blocks and then raises
+                if worker.session:
+                    worker.session.close()
+
+        closed = worker.lane.submit(close)
+        worker.lane.close()
+        return closed
+
+    def _check_not_deserted(self) -> None:
+        if self._workers:
+            self._deserted_since = None
+            return
+        all_given_up = bool(self._fleet.alive("worker"))
+        if self._deserted_since is None and not all_given_up:
+            self._deserted_since = time.monotonic()
+            self._recorder.event("no-workers", None, f"No worker is left. Waiting {NO_WORKER_SECONDS:.0f} s for one.")
+        if all_given_up or time.monotonic() - (self._deserted_since or 0) > NO_WORKER_SECONDS:
+            advice = "Raise mem_limit for worker" if "out of memory" in self._last_failure else "Run `tfrig up`"
+            raise TfrigError(f"No worker is left: {self._last_failure}. {advice}, or see `tfrig logs`.")
+
+    def _join(self, member: Member, rank: int) -> None:
+        gpu_slot, server = self._servers.take(member, [worker.gpu_slot for worker in self._workers.values()])
+        gpu = gpu_slot is not None
+        if gpu not in self._graphs:
+            self._graphs[gpu] = WorkerGraph(self._store.names, self._step, gpu)
+        graph = self._graphs[gpu]
+        state = [variable.numpy() for variable in graph.state]
+        if self._optimizers:
+            state[: len(self._step.optimizer)] = self._optimizers[rank]
+        worker = self._workers[member] = Worker(member, gpu_slot, member.cpus)
+        key, traced = next(self.keys), len(self._workers) == 1 and not self._started
+
+        def connect() -> tuple[WorkerSession, int]:
+            server.result()
+            session = WorkerSession(self._store.master, graph, self._store.addresses, member.address)
+            if gpu and not session.has_gpu():
+                raise InputError(
+                    f"{worker.name} was given a GPU, and its TensorFlow does not see one. "
+                    "Check the driver with nvidia-smi, and see that node's log in the run's folder."
+                )
+            session.send_data(self._step)
+            # The first call is slow, as TensorFlow optimises the graph. Its change is thrown away.
+            session.write_state(state)
+            session.train(key, self._warm_up, 0, 0)
+            if traced:
+                self._store.discard(key)
+                self._recorder.timeline.ops = session.trace(key, self._warm_up, self._task_names(worker))
+            session.write_state(state)
+            return session, key
+
+        worker.joining = worker.lane.submit(connect)
+
+    def _task_names(self, worker: Worker) -> dict[str, str]:
+        names = {f"{PS_JOB}/{task}": address.name for task, address in enumerate(self._store.addresses)}
+        return names | {f"{WORKER_JOB}/0": worker.name, f"{TRAINER_JOB}/0": self._fleet.nodes.trainer_name}
+
+
+def _model_error(worker: Worker, error: BaseException) -> BaseException:
+    message = getattr(error, "message", None)
+    if not isinstance(message, str):
+        return error
+    # TensorFlow puts a Python stack before what went wrong, and gRPC's details after it.
+    lines = [line.strip() for line in message.partition("Additional GRPC")[0].splitlines()]
+    cause = [line for line in lines if line and not line.startswith(("File ", "Detected at", "[[", "Node:", "From /"))]
+    return TfrigError(f"The training step failed on {worker.name}: {' '.join(cause)[:600]} Check the model and data.")
