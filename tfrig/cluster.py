@@ -1,24 +1,21 @@
 """A cluster, and the runs on it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfrig import __version__
-from tfrig.common.folder import RunFolder
-from tfrig.common.job import Job, Nodes
+from tfrig.common.job import Job
 from tfrig.common.record import Result
 from tfrig.compose_file import find_compose_file
-from tfrig.containers.engine import connect
-from tfrig.containers.runtime import DockerRuntime
 from tfrig.containers.stack import Stack
 from tfrig.project import Project
 from tfrig.run import Run
 from tfrig.runs import create_run, find_run, name_run
-from tfrig.runtime import Runtime
+from tfrig.runtimes import choose_runtime, docker_stack
+from tfrig.script import ScriptPlan
 from tfrig.shape import Shape
-from tfrig.training import plan_training
+from tfrig.training import TrainingPlan, plan_training
 
 
 class Cluster:
@@ -48,29 +45,40 @@ class Cluster:
         resumed = find_run(self._runs, os.fspath(resume)) if resume else None
         plan = plan_training({name: value for name, value in settings.items() if value is not None}, resumed)
 
-        def describe(folder: RunFolder, result: Result, nodes: Nodes) -> Job:
-            result.dataset = plan.dataset.name
-            if resumed and plan.start:
-                result.config |= {
-                    "resumed_from": resumed.path.name,
-                    "resumed_examples": plan.start.header.examples,
-                }
-            return Job(result=result, nodes=nodes, training=plan.lay_out(folder))
+        return self._start(plan)
 
-        return self._start(DockerRuntime(self._stack()), describe)
+    def run(
+        self,
+        script: str | os.PathLike[str],
+        *arguments: str,
+        on: str = "chief",
+        keras: int = 3,
+        env: Mapping[str, str] | None = None,
+        volumes: Sequence[str] = (),
+        requirements: str | os.PathLike[str] | None = None,
+        timeout_seconds: float | None = None,
+    ) -> Run:
+        """Start a script with the TF_CONFIG of this cluster, as ``tfrig run`` does, and return at once."""
+        packages = Path(requirements) if requirements else None
+        return self._start(
+            ScriptPlan(Path(script), arguments, on, keras, env or {}, volumes, packages, timeout_seconds)
+        )
 
     def _stack(self) -> Stack:
-        return Stack(connect(), self._project, self._file)
+        return docker_stack(self._project, self._file)
 
-    def _start(self, runtime: Runtime, describe: Callable[[RunFolder, Result, Nodes], Job]) -> Run:
-        folder = name_run(self._runs)
+    def _start(self, plan: TrainingPlan | ScriptPlan) -> Run:
+        folder, needs = name_run(self._runs), plan.needs()
         claim = self._project.claim(folder)
         try:
-            nodes = runtime.prepare(self._shape, folder)
+            runtime = choose_runtime(self._project, self._file)
+            prepared = runtime.prepare(self._shape, needs, folder)
             create_run(folder)
+            nodes = prepared.nodes
             config = {"workers": nodes.workers, "ps": nodes.ps}
-            result = Result(id=folder.path.name, runtime=runtime.name, config=config, versions={"tfrig": __version__})
-            return Run(describe(folder, result, nodes), folder, runtime, claim.release)
+            job = Job(result=Result(id=folder.path.name, runtime=runtime.name, config=config), nodes=nodes)
+            plan.lay_out(job, folder, prepared.code)
+            return Run(job, folder, runtime, claim.release)
         except BaseException:
             claim.release()
             raise

@@ -11,23 +11,31 @@ from tfrig.common import checkpoint
 from tfrig.common.checkpoint import Checkpoint
 from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder
-from tfrig.common.job import Training, TrainSettings
+from tfrig.common.job import Job, Training, TrainSettings
 from tfrig.console import say
 from tfrig.data import Dataset, load_dataset
+from tfrig.runtime import Needs
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
     settings: TrainSettings
     dataset: Dataset
-    start: Checkpoint | None
+    start: Checkpoint | None = None
+    resumed: RunFolder | None = None
 
-    def lay_out(self, folder: RunFolder) -> Training:
+    def needs(self) -> Needs:
+        return Needs()
+
+    def lay_out(self, job: Job, folder: RunFolder, code: str | None) -> None:
         for name in ("x_train", "y_train", "x_test", "y_test"):
             np.save(folder.array(name), getattr(self.dataset, name))
-        if self.start:
+        job.result.dataset = self.dataset.name
+        if self.start and self.resumed:
             checkpoint.save(folder.checkpoints, self.start)
-        return Training(
+            job.result.config["resumed_from"] = self.resumed.path.name
+            job.result.config["resumed_examples"] = self.start.header.examples
+        job.training = Training(
             settings=self.settings,
             data_sha256=self.dataset.sha256,
             data_scale=self.dataset.scale,
@@ -43,7 +51,7 @@ def plan_training(given: dict[str, Any], resume: RunFolder | None) -> TrainingPl
         given = given | {"local_steps": None}
     if resume is None:
         settings = replace(TrainSettings(data=os.environ.get("TFRIG_DATA") or None), **given)
-        return TrainingPlan(*_with_data(settings), None)
+        return TrainingPlan(*_with_data(settings))
     start = checkpoint.load_newest(resume.checkpoints, say)
     saved = start.header.settings
     for name in ("worker_batch_size", "seed"):
@@ -60,7 +68,7 @@ def plan_training(given: dict[str, Any], resume: RunFolder | None) -> TrainingPl
         )
     if (settings.epochs or 0) < start.header.position.next_epoch:
         raise InputError(f"Run {resume.path.name} is past epoch {settings.epochs} already. Raise --epochs.")
-    return TrainingPlan(settings, dataset, start)
+    return TrainingPlan(settings, dataset, start, resume)
 
 
 def _with_data(settings: TrainSettings) -> tuple[TrainSettings, Dataset]:

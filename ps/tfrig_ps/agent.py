@@ -134,7 +134,7 @@ class Agent:
         self.stop_child()
         gpu = self._gpus[launch.gpu_slot % len(self._gpus)] if launch.gpu_slot is not None and self._gpus else None
         environment = thread_environment(self._sampler.allowed_cpus()) | launch.environment
-        environment["CUDA_VISIBLE_DEVICES"] = gpu or "-1"
+        environment["CUDA_VISIBLE_DEVICES"] = (",".join(self._gpus) if launch.all_gpus else gpu) or "-1"
         # A fork keeps what the helper read at import, so anything with its own environment starts afresh.
         fork = self._can_fork and not (launch.command or launch.environment or gpu)
         self._kills_at_launch = self._sampler.out_of_memory_kills()

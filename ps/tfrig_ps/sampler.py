@@ -70,7 +70,8 @@ class Sampler:
         for process in self._processes:
             with suppress(psutil.Error):
                 cpu += sum(process.cpu_times()[:4])  # its own, and that of its children that have ended
-                memory += process.memory_info().rss
+                held = process.memory_info()
+                memory += held.rss - getattr(held, "shared", 0)  # as for a container, without mapped files
         self._process_cpu_seconds = max(cpu, self._process_cpu_seconds)
         return self._process_cpu_seconds, memory
 

@@ -25,6 +25,7 @@ def serve_forked(launch: Launch, port: int, environment: dict[str, str], output:
     os.dup2(output.fileno(), 1)
     os.dup2(output.fileno(), 2)
     os.environ.update(environment)
+    os.chdir(launch.folder or ".")
     _server = start_server(launch, port)
     agent = multiprocessing.parent_process()
     assert agent is not None

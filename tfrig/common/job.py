@@ -52,6 +52,16 @@ class Training(BaseModel):
     resume: bool = False
 
 
+class Script(BaseModel):
+    """A user's script. Paths are as the nodes see them."""
+
+    path: str
+    arguments: list[str]
+    on: str
+    environment: dict[str, str]
+    timeout_seconds: float | None
+
+
 class Address(BaseModel):
     """A node at a known place. ``port`` is its TensorFlow server's."""
 
@@ -80,6 +90,7 @@ class Job(BaseModel):
     result: Result  # as far as the host knows it
     nodes: Nodes
     training: Training | None = None
+    script: Script | None = None
 
 
 class Live(BaseModel):

@@ -36,6 +36,7 @@ class Launch(BaseModel):
     index: int = 0
     #: Which of the node's GPUs the process sees, counted round; None for no GPU.
     gpu_slot: int | None = None
+    all_gpus: bool = False
 
 
 class Request(BaseModel):
@@ -60,3 +61,7 @@ class Report(BaseModel):
     out_of_memory: bool
     samples: list[Sample] = []
     lines: list[str] = []
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,5 +1,6 @@
 """What was measured while a run went on: what ``timeline.json`` holds. Times are on the trainer's clock."""
 
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel
@@ -25,6 +26,16 @@ class Sample(NamedTuple):
 
 
 COUNTERS = ("cpu_seconds", "queued_seconds", "throttled_seconds", "rx_bytes", "tx_bytes")
+
+
+def cpu_use(samples: Sequence[Sample]) -> float | None:
+    """The mean number of CPUs in use from the first of these samples to the last."""
+    if len(samples) < 2:
+        return None
+    first, last = samples[0], samples[-1]
+    if first.cpu_seconds is None or last.cpu_seconds is None or last.seconds <= first.seconds:
+        return None
+    return (last.cpu_seconds - first.cpu_seconds) / (last.seconds - first.seconds)
 
 
 class Progress(NamedTuple):

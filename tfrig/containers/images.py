@@ -248,3 +248,7 @@ def _wheel_stage_ids(output: str) -> list[str]:
         if re.match(r"\S+ AS wheels\n", stage):
             return re.findall(r"^ ---> ([0-9a-f]{12})$", stage, re.MULTILINE)[1:]
     return []
+
+
+def with_requirements(client: docker.DockerClient, images: Images, file: Path, *, cuda: bool) -> Images:
+    raise NotImplementedError

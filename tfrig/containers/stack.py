@@ -18,9 +18,10 @@ from tfrig.common.folder import write_json
 from tfrig.compose_file import PACKAGED, ComposeFile, read_compose_file
 from tfrig.console import say
 from tfrig.containers import machine
+from tfrig.containers.additions import Additions
 from tfrig.containers.base_image import find_base
 from tfrig.containers.compose import Compose, compose_program
-from tfrig.containers.images import ensure_images
+from tfrig.containers.images import ensure_images, with_requirements
 from tfrig.containers.nodes import PROJECT_LABEL, Container, ask_agents, await_healthy, list_containers, pin
 from tfrig.cpu_plan import CpuPlan, allowed_cpus, describe_sharing, plan_cpus
 from tfrig.gpus import list_gpus, select_gpus
@@ -40,6 +41,7 @@ class State(BaseModel):
     cpuset: str | None = None  # as the Compose file had it
     cpus: str | None = None
     gpus: str | None = None
+    additions: Additions = Additions()
     files: tuple[Path, ...] = ()
     variables: dict[str, str] = {}
     fingerprint: str = ""
@@ -69,7 +71,7 @@ class Stack:
         files = state.files if state.files and all(path.exists() for path in state.files) else (self.file,)
         return Compose(self.project.name, files, state.variables)
 
-    def up(self, shape: Shape, *, during_run: bool) -> None:
+    def up(self, shape: Shape, *, during_run: bool, additions: Additions | None = None) -> None:
         """Make the cluster match ``shape`` and the Compose file. During a run, nothing is built or recreated."""
         compose_program()
         with self.project.changing():
@@ -83,9 +85,10 @@ class Stack:
             during_run = during_run and bool(before.variables)
             if during_run:
                 self._refuse_changes_during_run(before, state, counts)
-                state.files, state.variables = before.files, dict(before.variables)
+                state.additions, state.files, state.variables = before.additions, before.files, dict(before.variables)
             else:
-                state.files, state.variables = self._configure(file, state.gpus, info)
+                state.additions = additions or before.additions.if_still_there()
+                state.files, state.variables = self._configure(file, state, info)
             topology = machine.engine_topology(self.client, info, state.variables["TFRIG_NODE_IMAGE"])
             pool = allowed_cpus(topology, cpus, os.environ.get("TFRIG_CPUSET"))
             plan = plan_cpus(pool, counts["worker"], counts["ps"])
@@ -137,19 +140,23 @@ class Stack:
             )
 
     def _configure(
-        self, file: ComposeFile, gpus_asked: str | None, info: dict[str, Any]
+        self, file: ComposeFile, state: State, info: dict[str, Any]
     ) -> tuple[tuple[Path, ...], dict[str, str]]:
         """The Compose files and their variables, with the images built."""
         files: tuple[Path, ...] = (file.path,)
         uid, gid = machine.container_user(info, os.getuid(), os.getgid())
         variables = {"TFRIG_OWNER": str(os.getuid()), "TFRIG_USER": f"{uid}:{gid}"}
-        if gpus_asked:
-            gpus = select_gpus(gpus_asked, os.environ, list_gpus())
+        if state.gpus:
+            gpus = select_gpus(state.gpus, os.environ, list_gpus())
             machine.check_gpu_support(self.client, find_base(self.client), gpus)
             override = file.path.with_name("compose.gpu.yaml")
             files += (override if override.exists() else PACKAGED.with_name(override.name),)
             variables["TFRIG_GPU_IDS"] = ",".join(gpu.uuid for gpu in gpus)
-        images = ensure_images(self.client, cuda=bool(gpus_asked))
+        images = ensure_images(self.client, cuda=bool(state.gpus))
+        if state.additions.mounts:
+            files += (state.additions.write_override(self.project.state),)
+        if state.additions.requirements:
+            images = with_requirements(self.client, images, state.additions.requirements, cuda=bool(state.gpus))
         return files, variables | {"TFRIG_NODE_IMAGE": images.node, "TFRIG_TRAINER_IMAGE": images.trainer}
 
     def _create(

@@ -14,6 +14,7 @@ from tfrig_ps.child import thread_environment
 from tfrig_trainer.channel import Channel, Interrupted
 from tfrig_trainer.fleet import Fleet
 from tfrig_trainer.recorder import Recorder
+from tfrig_trainer.script_run import ScriptRun
 from tfrig_trainer.servers import Servers
 
 
@@ -40,7 +41,10 @@ def main() -> None:
     recorder = Recorder(folder, result, channel)
     fleet = Fleet(job.nodes, recorder)
     try:
-        train(job, fleet, recorder)
+        if job.script:
+            ScriptRun(job.script, fleet, recorder).run()
+        else:
+            train(job, fleet, recorder)
         result.status, exit_status = "finished", 0
     except Interrupted:
         result.status, exit_status = "interrupted", 130

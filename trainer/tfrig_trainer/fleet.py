@@ -3,7 +3,6 @@
 import socket
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -24,12 +23,9 @@ GATHER_SECONDS = 20.0
 
 
 class Fleet:
-    def __init__(
-        self, nodes: Nodes, recorder: Recorder, on_lines: Callable[[str, list[str]], None] | None = None
-    ) -> None:
+    def __init__(self, nodes: Nodes, recorder: Recorder) -> None:
         self.nodes = nodes
         self._recorder = recorder
-        self._on_lines = on_lines
         self._members: dict[tuple[str, int], Member | None] = {}  # None while it is being contacted
         self._refusal: TfrigError | None = None
         self._closed = False
@@ -73,6 +69,12 @@ class Fleet:
             route.connect(where)  # sends nothing: it only picks the interface
             return str(route.getsockname()[0])
 
+    def own_port(self) -> int:
+        """A port for a server in this trainer."""
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return self.nodes.trainer_port or int(probe.getsockname()[1])
+
     def close(self) -> None:
         self._closed = True
         members = [*self.alive("worker"), *self.alive("ps"), self.own]
@@ -87,7 +89,7 @@ class Fleet:
         threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
         port = api.server_address[1] - AGENT_PORT_OFFSET
         address = Address(name=self.nodes.trainer_name, role="trainer", host="127.0.0.1", port=port)
-        return AgentMember(address, self._recorder, self._on_lines)
+        return AgentMember(address, self._recorder)
 
     def _search(self, role: Role) -> None:
         while not self._closed:
@@ -102,7 +104,7 @@ class Fleet:
     def _addresses(self, role: Role) -> list[Address]:
         if self.nodes.addresses is not None:
             return [address for address in self.nodes.addresses if address.role == role]
-        if role == "ps" and not self.nodes.ps:
+        if not (self.nodes.ps if role == "ps" else self.nodes.workers):
             return []
         try:
             hosts = socket.gethostbyname_ex(role)[2]
@@ -130,7 +132,7 @@ class Fleet:
         deadline = time.monotonic() + 2 * LEASE_SECONDS
         while time.monotonic() < deadline:
             try:
-                return AgentMember(address, self._recorder, self._on_lines)
+                return AgentMember(address, self._recorder)
             except Leased as refusal:
                 with closing(dial(address)) as connection:
                     report = ask(connection, "/status", None)

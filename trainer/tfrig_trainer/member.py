@@ -73,11 +73,11 @@ def dial(address: Address, timeout_seconds: float = HEARTBEAT_TIMEOUT_SECONDS) -
 class AgentMember:
     """A node with an agent. Polling it is the heartbeat, renews the lease and brings in its samples."""
 
-    def __init__(self, address: Address, recorder: Recorder, on_lines: Callable[[str, list[str]], None] | None) -> None:
+    def __init__(self, address: Address, recorder: Recorder) -> None:
         self.address = address
         self.lost: str | None = None
         self._recorder = recorder
-        self._on_lines = on_lines
+        self.on_lines: Callable[[list[str]], None] | None = None
         self._request = Request(run_id=recorder.result.id)
         self._connection = dial(address)
         self._talking = threading.Lock()
@@ -141,6 +141,6 @@ class AgentMember:
             self._offset_error, self._clock_offset = round_trip, sent + round_trip / 2 - report.clock_seconds
         recorder.node(name, self.address.role)
         recorder.add_report(name, report, self._clock_offset)
-        if report.lines and self._on_lines:
-            self._on_lines(name, report.lines)
+        if report.lines and self.on_lines:
+            self.on_lines(report.lines)
         return report

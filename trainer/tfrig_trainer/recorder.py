@@ -9,7 +9,7 @@ from tfrig.common.folder import RunFolder, write_json
 from tfrig.common.job import Live
 from tfrig.common.protocol import Report
 from tfrig.common.record import Event, NodeResult, Result, Role, name_order
-from tfrig.common.timeline import Bounded, Phase, Progress, Timeline, WorkerTime
+from tfrig.common.timeline import Bounded, Phase, Progress, Timeline, WorkerTime, cpu_use
 from tfrig_trainer.channel import Channel
 from tfrig_trainer.node_history import NodeHistory
 
@@ -67,6 +67,11 @@ class Recorder:
             node.examples = (node.examples or 0) + examples
             self.result.examples = (self.result.examples or 0) + examples
             self.done_examples += examples
+
+    def recent_cpu_use(self, name: str, seconds: float) -> float | None:
+        """The CPUs that a node kept busy over the last ``seconds``."""
+        with self._lock:
+            return cpu_use(self._nodes[name].samples.latest(round(10 * seconds) + 1))
 
     def examples_by_node(self) -> dict[str, int]:
         with self._lock:

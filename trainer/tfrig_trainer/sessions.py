@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tfrig.common.checkpoint import Arrays
 from tfrig.common.job import Address
-from tfrig.common.protocol import Launch
+from tfrig.common.protocol import Launch, endpoint
 from tfrig.common.timeline import OpCost
 from tfrig_ps.server import start_server
 from tfrig_trainer.graphs import (
@@ -47,10 +47,6 @@ class Outcome(NamedTuple):
     loss_sum: float
     correct: float
     compute_seconds: float
-
-
-def endpoint(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Master:

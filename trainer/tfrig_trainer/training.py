@@ -1,6 +1,5 @@
 """A training run from start to finish: build the model, train it through any lost ps, test and save it."""
 
-import socket
 import time
 from concurrent.futures import wait
 from dataclasses import asdict, replace
@@ -50,7 +49,7 @@ class TrainingRun:
         self._saver = Saver(self._first_checkpoint(training), recorder)
         recorder.total_examples = recipe.epochs * len(self._train)
         recorder.done_examples = self._saver.latest.header.examples
-        self._master = Master(fleet.own_host(), fleet.nodes.trainer_port or _free_port())
+        self._master = Master(fleet.own_host(), fleet.own_port())
         self._ps_names = [member.address.name for member in fleet.alive("ps")][: fleet.nodes.ps]
         self._recovery: tuple[str | None, int] | None = None
 
@@ -162,9 +161,3 @@ class TrainingRun:
         }
         for task, holder in enumerate(holders):
             self._recorder.node(holder.name, holder.role).variable_bytes = sum(sizes[task] for sizes in placement)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

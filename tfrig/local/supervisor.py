@@ -1,0 +1,74 @@
+"""The parent of one run's processes. It ends them all when the trainer ends or the host command dies."""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+from pydantic import BaseModel
+
+#: How long the trainer has to save after the host command was killed.
+GRACE_SECONDS = 1.5
+_PR_SET_CHILD_SUBREAPER = 36
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
+
+
+class Process(BaseModel):
+    command: list[str]
+    cpus: list[int] | None
+    environment: dict[str, str] = {}
+
+
+class Orders(BaseModel):
+    host_pid: int
+    in_namespace: bool
+    nodes: list[Process]
+    trainer: Process
+
+
+def supervise(orders: Orders) -> int:
+    if sys.platform == "linux":  # so that whatever a script leaves behind stays among our descendants
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if orders.in_namespace:
+        with socket.socket() as handle:
+            fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    try:
+        for node in orders.nodes:
+            _start(node, subprocess.DEVNULL)
+        trainer = _start(orders.trainer, None)  # it inherits the pipes to the host
+        while trainer.poll() is None and os.getppid() == orders.host_pid:
+            time.sleep(0.1)
+        with suppress(subprocess.TimeoutExpired):
+            trainer.wait(GRACE_SECONDS)
+        code = trainer.returncode
+        return 1 if code is None else code if code >= 0 else 128 - code
+    finally:
+        _kill_descendants()
+
+
+def _start(process: Process, pipes: int | None) -> subprocess.Popen[bytes]:
+    def pin() -> None:
+        if process.cpus and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, process.cpus)
+
+    environment = os.environ | process.environment
+    return subprocess.Popen(process.command, env=environment, stdin=pipes, stdout=pipes, preexec_fn=pin)
+
+
+def _kill_descendants() -> None:
+    deadline = time.monotonic() + 10
+    while (left := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in left:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(left, timeout=0.1)
+
+
+if __name__ == "__main__":
+    sys.exit(supervise(Orders.model_validate_json(sys.argv[1])))

@@ -1,0 +1,199 @@
+"""Running a user's script on the nodes, each with its TF_CONFIG."""
+
+import json
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from tfrig.common.errors import TfrigError
+from tfrig.common.job import Script
+from tfrig.common.protocol import Launch, endpoint
+from tfrig.common.record import Role
+from tfrig_trainer.fleet import Fleet
+from tfrig_trainer.hints import explain_failure
+from tfrig_trainer.lane import in_background
+from tfrig_trainer.member import AgentMember
+from tfrig_trainer.recorder import Recorder
+
+#: With --on all, a worker that is this idle for this long after the chief's end is only serving, and is stopped.
+IDLE_CPUS = 0.05
+IDLE_SECONDS = 5.0
+MAX_SERVER_RESTARTS = 5
+
+
+@dataclass
+class Task:
+    job: str
+    index: int
+    member: AgentMember
+    runs_script: bool
+    starting: Future[None] | None = None
+    down: bool = False
+    last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=200))
+
+    @property
+    def name(self) -> str:
+        return self.member.address.name
+
+
+class ScriptRun:
+    def __init__(self, script: Script, fleet: Fleet, recorder: Recorder) -> None:
+        self._script = script
+        self._fleet = fleet
+        self._recorder = recorder
+        self._restarts: Counter[str] = Counter()
+        fleet.gather(every_worker=True)
+        self._tasks = self._assign_tasks()
+        self._cluster: dict[str, list[str]] = {}
+        for task in self._tasks if script.on != "single" else ():
+            self._cluster.setdefault(task.job, []).append(self._endpoint(task))
+
+    def run(self) -> None:
+        with self._code_in_reach():
+            servers = [task for task in self._tasks if not task.runs_script]
+            for task in servers:
+                self._launch(task)
+            for task in servers:
+                self._await_start(task)
+            for task in self._tasks:
+                if task.runs_script:
+                    self._launch(task)
+            self._recorder.begin_phase("script")
+            self._recorder.begin_training()
+            try:
+                self._watch()
+            finally:
+                self._recorder.end_training()
+
+    def _assign_tasks(self) -> list[Task]:
+        on = self._script.on
+        tasks = [] if on == "workers" else [Task("chief", 0, self._fleet.own, runs_script=True)]
+        roles: tuple[Role, ...] = ("worker",) if on == "workers" else ("ps", "worker")
+        for role in roles:
+            for index, member in enumerate(self._fleet.alive(role)):
+                assert isinstance(member, AgentMember)
+                tasks.append(Task(role, index, member, runs_script=on != "chief"))
+        return tasks
+
+    def _endpoint(self, task: Task) -> str:
+        if task.job == "chief":
+            return endpoint(self._fleet.own_host(), self._fleet.own_port())
+        address = task.member.address
+        # A container's name, unlike its address, is the same when it comes back.
+        return endpoint(address.name if self._fleet.nodes.addresses is None else address.host, address.port)
+
+    def _launch(self, task: Task) -> None:
+        script, folder = self._script, str(self._recorder.folder.path)
+        launch = Launch(folder=folder, environment=script.environment, all_gpus=script.on == "single")
+        if task.job == "worker" and self._fleet.nodes.gpus:
+            launch.gpu_slot = task.index
+        if task.runs_script:
+            launch.command = [sys.executable, script.path, *script.arguments]
+            launch.environment = self._script_environment(task) | script.environment
+        else:
+            # Without the chief: it need not run a server, and a session would wait for it for ever.
+            launch.cluster = {job: dict(enumerate(tasks)) for job, tasks in self._cluster.items() if job != "chief"}
+            launch.job, launch.index = task.job, task.index
+        task.member.on_lines = partial(self._pass_on, task) if task.runs_script else None
+        task.starting = in_background(partial(task.member.launch, launch))
+
+    def _script_environment(self, task: Task) -> dict[str, str]:
+        environment = {"TFRIG_RUN_DIR": str(self._recorder.folder.path), "PYTHONUNBUFFERED": "1"}
+        if self._cluster:
+            config = {"cluster": self._cluster, "task": {"type": task.job, "index": task.index}}
+            environment |= {"TF_CONFIG": json.dumps(config), "TFRIG_TARGET": f"grpc://{self._cluster['worker'][0]}"}
+        if task.job == "chief":
+            environment["GRPC_FAIL_FAST"] = "use_caller"  # or ClusterCoordinator never learns of a lost worker
+        return environment
+
+    def _pass_on(self, task: Task, lines: list[str]) -> None:
+        task.last_lines.extend(lines)
+        self._recorder.channel.output(task.name, lines)
+
+    def _await_start(self, task: Task) -> None:
+        assert task.starting is not None
+        while not task.starting.done() and not task.member.lost:
+            self._recorder.channel.check_stop()
+            time.sleep(0.02)
+        if problem := task.member.lost or task.starting.exception():
+            raise TfrigError(f"{task.name} could not start: {problem}. See its log in the run's folder.")
+
+    def _watch(self) -> None:
+        scripts = [task for task in self._tasks if task.runs_script]
+        for task in scripts:
+            self._await_start(task)
+        started, chief_ended = time.monotonic(), None
+        while True:
+            self._recorder.channel.check_stop()
+            for task in self._tasks:
+                self._check_script(task) if task.runs_script else self._keep_serving(task)
+            running = [task for task in scripts if task.member.exit_code() is None and task.job != "ps"]
+            if self._script.on == "all" and scripts[0] not in running:
+                chief_ended = chief_ended or time.monotonic()
+                if time.monotonic() - chief_ended > IDLE_SECONDS:
+                    running = [task for task in running if not self._is_idle(task)]
+            if not running:
+                self._recorder.result.script_exit_code = 0
+                return
+            if self._script.timeout_seconds and time.monotonic() - started > self._script.timeout_seconds:
+                raise TfrigError(
+                    f"The script was still running on {', '.join(task.name for task in running)} after "
+                    f"{self._script.timeout_seconds:g} s, and was stopped. See its output, or raise --timeout."
+                )
+            time.sleep(0.05)
+
+    def _is_idle(self, task: Task) -> bool:
+        return (self._recorder.recent_cpu_use(task.name, IDLE_SECONDS) or 0) < IDLE_CPUS
+
+    def _check_script(self, task: Task) -> None:
+        code = task.member.exit_code()
+        if code == 0 or not (reason := task.member.failure()):
+            return
+        self._recorder.result.script_exit_code = 128 - code if code and code < 0 else code
+        if task.member.lost:
+            self._recorder.event(f"{task.job}-lost", task.name, f"{task.name} was lost: {reason}.")
+        hint = explain_failure("\n".join(task.last_lines), self._script)
+        raise TfrigError(f"The script failed on {task.name}: {reason}. {hint}")
+
+    def _keep_serving(self, task: Task) -> None:
+        """Only the script's end ends the run. A node that comes back gets its old place in the cluster."""
+        if task.starting and not task.starting.done() and not task.member.lost:
+            return
+        if task.down and task.starting and not task.member.failure() and not task.starting.exception():
+            task.down = False
+            self._recorder.event(f"{task.job}-joined", task.name, f"{task.name} is serving again.")
+        if not (reason := task.member.failure()) and not task.down:
+            return
+        if not task.down:
+            task.down, task.starting = True, None
+            self._recorder.event(f"{task.job}-lost", task.name, f"{task.name} was lost: {reason}.")
+        for member in self._fleet.alive(task.member.address.role):
+            if member.address.name == task.name and self._restarts[task.name] < MAX_SERVER_RESTARTS:
+                assert isinstance(member, AgentMember)
+                self._restarts[task.name] += member is task.member
+                task.member = member
+                self._launch(task)
+
+    @contextmanager
+    def _code_in_reach(self) -> Iterator[None]:
+        """The script works in the run's folder, where it can write. Links let it read its own files by name."""
+        folder, links = self._recorder.folder, []
+        ours = (folder.result, folder.timeline, folder.report, folder.model, folder.checkpoints)
+        for entry in Path(self._script.path).parent.iterdir():
+            link = folder.path / entry.name
+            if link not in ours and entry.name != "runs":
+                with suppress(OSError):
+                    link.symlink_to(entry)
+                    links.append(link)
+        try:
+            yield
+        finally:
+            for link in links:
+                if link.is_symlink():
+                    link.unlink()
