@@ -1,0 +1,68 @@
+import pytest
+
+from tfrig_ps.cgroup import Cgroup
+
+V1 = {
+    "cpuacct/cpuacct.usage": "2500000000\n",
+    "cpu/cpu.stat": "nr_periods 9\nnr_throttled 4\nthrottled_time 250000000\n",
+    "cpu/cpu.cfs_quota_us": "150000\n",
+    "cpu/cpu.cfs_period_us": "100000\n",
+    "memory/memory.stat": "cache 999\nrss 1\ntotal_rss_huge 2\ntotal_rss 4096\n",
+    "memory/memory.oom_control": "oom_kill_disable 0\nunder_oom 0\noom_kill 3\n",
+}
+V2 = {
+    "cgroup.controllers": "cpu memory\n",
+    "cpu.stat": "usage_usec 2500000\nuser_usec 2000000\nnr_throttled 4\nthrottled_usec 250000\n",
+    "cpu.max": "150000 100000\n",
+    "memory.stat": "inactive_anon 1\nanon_thp 2\nanon 4096\nfile 999\n",
+    "memory.events": "oom 5\noom_kill 3\noom_group_kill 0\n",
+}
+
+
+def cgroup(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text(text)
+    return Cgroup(root)
+
+
+def readings(group):
+    return group.cpu_seconds(), group.throttled_seconds(), group.memory_bytes(), group.quota_cpus()
+
+
+@pytest.mark.parametrize("files", [V1, V2], ids=["v1", "v2"])
+def test_both_versions_give_the_same_totals(tmp_path, files):
+    group = cgroup(tmp_path, files)
+    assert readings(group) == pytest.approx((2.5, 0.25, 4096, 1.5))
+    assert group.out_of_memory_kills() == 3
+
+
+@pytest.mark.parametrize("names", [[], ["cgroup.controllers"], V1, V2], ids=["no files", "bare v2", "v1", "v2"])
+def test_missing_or_empty_counters_are_none(tmp_path, names):
+    group = cgroup(tmp_path, dict.fromkeys(names, ""))
+    assert readings(group) == (None, None, None, None)
+    assert group.out_of_memory_kills() == 0
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        V1 | {"cpuacct/cpuacct.usage": "0\n", "memory/memory.stat": "total_rss 0\n"},
+        V2 | {"cpu.stat": "usage_usec 0\n", "memory.stat": "anon 0\n"},
+    ],
+)
+def test_zero_cpu_time_and_memory_never_pass_as_readings(tmp_path, files):
+    group = cgroup(tmp_path, files)
+    assert (group.cpu_seconds(), group.memory_bytes()) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        V1 | {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.stat": "throttled_time 0\n"},
+        V2 | {"cpu.max": "max 100000\n", "cpu.stat": "usage_usec 5\nthrottled_usec 0\n"},
+    ],
+)
+def test_an_unlimited_node_has_no_quota_and_was_never_throttled(tmp_path, files):
+    group = cgroup(tmp_path, files)
+    assert (group.quota_cpus(), group.throttled_seconds()) == (None, 0)

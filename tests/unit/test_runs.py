@@ -1,0 +1,78 @@
+import pytest
+
+from tfrig.common.errors import InputError
+from tfrig.common.folder import RunFolder, write_json
+from tfrig.common.record import Event, Result
+from tfrig.runs import add_note, create_run, find_run, mark_latest, name_run, read_document
+
+
+def saved_run(runs, name):
+    folder = RunFolder(runs / name)
+    create_run(folder)
+    write_json(folder.result, Result(id=name, runtime="docker"))
+    return folder
+
+
+def test_a_run_is_found_by_its_id_its_folder_or_its_result(tmp_path):
+    folder = saved_run(tmp_path, name_run(tmp_path).path.name)
+    assert {find_run(tmp_path, name) for name in (folder.path.name, folder.path, folder.result)} == {folder}
+    assert read_document(folder.result, Result) == Result(id=folder.path.name, runtime="docker")
+
+
+def test_latest_is_the_run_marked_last_and_survives_a_move_of_the_folder(tmp_path):
+    runs = tmp_path / "runs"
+    for name in ("2", "1"):
+        mark_latest(saved_run(runs, name))
+    moved = runs.rename(tmp_path / "moved")
+    assert find_run(moved, "latest").path == moved / "1"
+    assert sorted(path.name for path in moved.iterdir()) == ["1", "2", "latest"]
+
+
+def test_without_a_link_latest_is_the_newest_run(tmp_path):
+    newest, _ = saved_run(tmp_path, "2"), saved_run(tmp_path, "1")
+    assert find_run(tmp_path, "latest") == newest
+
+
+def test_a_killed_run_with_only_checkpoints_is_found(tmp_path):
+    folder = RunFolder(tmp_path / "1")
+    folder.checkpoints.mkdir(parents=True)
+    assert find_run(tmp_path, "1") == folder
+
+
+def test_an_unknown_run_is_refused_with_those_that_exist(tmp_path):
+    with pytest.raises(InputError, match=r"no saved run latest .* `tfrig train`"):
+        find_run(tmp_path, "latest")
+    for name in "1234":
+        saved_run(tmp_path, name)
+    with pytest.raises(InputError, match=r"no saved run 9 .* newest are 2, 3, 4\."):
+        find_run(tmp_path, "9")
+
+
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "runs").touch()
+    with pytest.raises(InputError, match=r"cannot be made in .*runs"):
+        create_run(name_run(tmp_path / "runs"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "does not exist"),
+        (b'{"format": 2}', "has format 2, from a newer tfrig"),
+        *((text, "is damaged") for text in (b"", b'{"form', b"[]", b"{}", b'{"format": 1}', b"\xff\xfe\xfd")),
+    ],
+)
+def test_a_result_that_cannot_be_read_is_named(tmp_path, content, message):
+    path = tmp_path / "result.json"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(InputError, match=rf"result\.json {message}"):
+        read_document(path, Result)
+
+
+def test_notes_are_kept_in_order_one_on_each_line(tmp_path):
+    folder = saved_run(tmp_path, "1")
+    add_note(folder, "out-of-memory", "ps-1", "two\nlines")
+    add_note(folder, "ps-restarted", "ps-1", "")
+    notes = map(Event.model_validate_json, folder.notes.read_text().splitlines())
+    assert [(note.kind, note.detail) for note in notes] == [("out-of-memory", "two\nlines"), ("ps-restarted", "")]
