@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from tfrig.common.job import Job
 from tfrig.common.record import Result
@@ -19,6 +19,12 @@ from tfrig.training import TrainingPlan, plan_training
 
 
 class Cluster:
+    """A cluster by name. Making this object starts nothing.
+
+    The arguments are those of the command line: ``project`` is -p, ``file`` is -f and ``cpus`` is --cpuset-cpus.
+    ``runs`` is the folder for the runs' folders. Wrong input and failures to start raise TfrigError.
+    """
+
     def __init__(
         self,
         project: str | None = None,
@@ -35,17 +41,41 @@ class Cluster:
         self._runs = Path(runs).resolve()
         self._shape = Shape(workers, ps, cpus, gpus)
 
-    def up(self) -> None:
+    def up(self, *, workers: int | None = None, ps: int | None = None) -> None:
+        """Start or resize the containers, also during a run, and wait until each answers. Needs Docker."""
+        self._resize(workers, ps)
         self._stack().up(self._shape, during_run=self._project.active_run() is not None)
 
     def down(self) -> None:
+        """Remove the containers. A run that is going on saves first. Needs Docker."""
         self._stack().down()
 
-    def train(self, *, resume: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
-        resumed = find_run(self._runs, os.fspath(resume)) if resume else None
-        plan = plan_training({name: value for name, value in settings.items() if value is not None}, resumed)
-
-        return self._start(plan)
+    def train(
+        self,
+        *,
+        model: str | os.PathLike[str] | None = None,
+        data: str | os.PathLike[str] | None = None,
+        epochs: int | None = None,
+        worker_batch_size: int | None = None,
+        learning_rate: float | None = None,
+        seed: int | None = None,
+        mode: str | None = None,
+        local_steps: int | str | None = None,
+        resume: str | os.PathLike[str] | None = None,
+    ) -> Run:
+        """Start training, as ``tfrig train`` does with these flags, and return while it goes on."""
+        settings = {
+            "model": model and os.fspath(model),
+            "data": data and os.fspath(data),
+            "epochs": epochs,
+            "worker_batch_size": worker_batch_size,
+            "learning_rate": learning_rate,
+            "seed": seed,
+            "mode": mode,
+            "local_steps": local_steps,
+        }
+        given = {name: value for name, value in settings.items() if value is not None}
+        return self._start(plan_training(given, find_run(self._runs, os.fspath(resume)) if resume else None))
 
     def run(
         self,
@@ -63,6 +93,10 @@ class Cluster:
         return self._start(
             ScriptPlan(Path(script), arguments, on, keras, env or {}, volumes, packages, timeout_seconds)
         )
+
+    def _resize(self, workers: int | None, ps: int | None) -> None:
+        given = {name: count for name, count in (("workers", workers), ("ps", ps)) if count is not None}
+        self._shape = Shape(**asdict(self._shape) | given)
 
     def _stack(self) -> Stack:
         return docker_stack(self._project, self._file)

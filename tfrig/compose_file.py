@@ -44,10 +44,10 @@ def read_compose_file(path: Path) -> ComposeFile:
     text = path.read_bytes()
     try:
         document = yaml.safe_load(text)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or "it is not text"
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
         raise InputError(f"{path} is not valid YAML{where}: {problem}. Correct that line.") from None
     services = document.get("services") if isinstance(document, dict) else None
     for name in ("ps", "worker", "trainer"):

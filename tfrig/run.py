@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from tfrig.balance import busy_workers
 from tfrig.common.errors import TfrigError
 from tfrig.common.folder import RunFolder, write_json
 from tfrig.common.job import Job, Live, Message
@@ -14,6 +15,7 @@ from tfrig.common.record import Result
 from tfrig.console import say
 from tfrig.runs import mark_latest
 from tfrig.runtime import Runtime
+from tfrig.tables import node_table
 
 #: How long a trainer has to save and end once it is asked to.
 STOP_SECONDS = 60
@@ -51,6 +53,20 @@ class Run:
         if not self._ended.wait(timeout_seconds):
             raise TimeoutError(f"Run {self.folder.name} is still in its {self._live.phase} after {timeout_seconds} s.")
         return self._live.result
+
+    def wait_until_busy(self, timeout_seconds: float = 120) -> list[str]:
+        """Wait until every worker is at work, and return their names. Raises if the run ends first."""
+        deadline = time.monotonic() + timeout_seconds
+        while True:
+            live = self._live
+            if busy := busy_workers(live):
+                return busy
+            if self._ended.wait(0.1):
+                result = self._live.result
+                raise TfrigError(f"The run ended before its workers were busy: {result.error or result.status}")
+            if time.monotonic() > deadline:
+                table = node_table(live.result)
+                raise TimeoutError(f"The workers were not all busy within {timeout_seconds} s:\n{table}")
 
     def stop(self) -> Result:
         """Interrupt the run as Ctrl-C does, and wait until it has saved."""

@@ -36,10 +36,14 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -
 NODE_HEADER = ("node", "CPUs", "CPU s", "examples", "share", "holds", "in", "out")
 
 
-def node_rows(result: Result) -> list[list[str]]:
-    """A worker's share is of the examples or, where those are not known, of the workers' CPU time."""
+def work_by_worker(result: Result) -> dict[str, float | None]:
+    """Examples or, where those are not known, CPU seconds."""
     workers = [node for node in result.nodes if node.role == "worker"]
-    work = {node.name: node.examples if result.examples else node.cpu_seconds for node in workers}
+    return {node.name: node.examples if result.examples else node.cpu_seconds for node in workers}
+
+
+def node_rows(result: Result) -> list[list[str]]:
+    work = work_by_worker(result)
     total = sum(amount or 0 for amount in work.values())
     return [
         [

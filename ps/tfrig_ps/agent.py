@@ -133,7 +133,7 @@ class Agent:
     def _start(self, launch: Launch) -> None:
         self.stop_child()
         gpu = self._gpus[launch.gpu_slot % len(self._gpus)] if launch.gpu_slot is not None and self._gpus else None
-        environment = thread_environment(self._sampler.allowed_cpus()) | launch.environment
+        environment = thread_environment(self._sampler.allowed_cpus(), launch.min_inter_op_threads) | launch.environment
         environment["CUDA_VISIBLE_DEVICES"] = (",".join(self._gpus) if launch.all_gpus else gpu) or "-1"
         # A fork keeps what the helper read at import, so anything with its own environment starts afresh.
         fork = self._can_fork and not (launch.command or launch.environment or gpu)
@@ -180,5 +180,10 @@ def visible_gpus() -> list[str]:
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
     if names is None:
         return present
-    wanted = [name.strip() for name in names.split(",") if name.strip()]
-    return [gpu for name in wanted for i, gpu in enumerate(present) if name == str(i) or gpu.startswith(name)]
+    visible = []
+    for name in map(str.strip, names.split(",")):
+        matches = [gpu for i, gpu in enumerate(present) if name and (name == str(i) or gpu.startswith(name))]
+        if not matches:
+            break  # as CUDA does
+        visible.append(matches[0])
+    return visible

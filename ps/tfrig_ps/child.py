@@ -11,13 +11,10 @@ from contextlib import suppress
 
 import psutil
 
-from tfrig.common.protocol import Launch
+from tfrig.common.protocol import SAFE_INTER_OP_THREADS, Launch
 from tfrig_ps import server
 
 LINE_LIMIT_BYTES = 16_384
-#: One inter-op thread deadlocks, and that is TensorFlow's default on one CPU. A ps can need several,
-#: because some of the ops that it runs for its clients block.
-MIN_INTER_OP_THREADS = 8
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -30,12 +27,12 @@ def preload_tensorflow() -> None:
     first.join()
 
 
-def thread_environment(allowed_cpus: float) -> dict[str, str]:
+def thread_environment(allowed_cpus: float, min_inter_op_threads: int = SAFE_INTER_OP_THREADS) -> dict[str, str]:
     """Thread pools that follow the allowance. TensorFlow's own default overlooks a quota."""
     threads = math.ceil(allowed_cpus)
     return {
         "TF_NUM_INTRAOP_THREADS": str(threads),
-        "TF_NUM_INTEROP_THREADS": str(max(threads, MIN_INTER_OP_THREADS)),
+        "TF_NUM_INTEROP_THREADS": str(max(threads, min_inter_op_threads)),
         "OMP_NUM_THREADS": str(threads),
     }
 

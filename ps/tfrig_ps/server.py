@@ -1,5 +1,6 @@
 """A TensorFlow server, alone in its process. It ends when its agent does."""
 
+import ctypes
 import multiprocessing
 import os
 import sys
@@ -12,13 +13,24 @@ from tfrig.common.protocol import Launch
 def start_server(launch: Launch, port: int) -> Any:
     import tensorflow as tf
 
+    _keep_freed_memory()
     config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=int(os.environ["TF_NUM_INTRAOP_THREADS"]),
         inter_op_parallelism_threads=int(os.environ["TF_NUM_INTEROP_THREADS"]),
     )
+    # A thread that spins while it waits takes the CPU from the one that has work, and looks like work itself.
+    config.experimental.disable_thread_spinning = True
     config.gpu_options.allow_growth = True
     cluster = launch.cluster or {launch.job: {launch.index: f"localhost:{port}"}}
     return tf.distribute.Server(tf.train.ClusterSpec(cluster), launch.job, launch.index, protocol="grpc", config=config)
+
+
+def _keep_freed_memory() -> None:
+    """Each step frees and allocates the same tensors. By default glibc hands their pages back every time."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 64 << 20)
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def serve_forked(launch: Launch, port: int, environment: dict[str, str], output: Connection) -> None:

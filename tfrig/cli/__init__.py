@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tfrig import __version__
-from tfrig.cli import cluster_commands, run_commands
+from tfrig.cli import cluster_commands, run_commands, study_commands
 from tfrig.cli.options import File, ProjectName
 from tfrig.common.errors import TfrigError
 from tfrig.console import say
@@ -20,6 +20,7 @@ COMMANDS = (
     cluster_commands.status,
     cluster_commands.logs,
     cluster_commands.down,
+    study_commands.bench,
 )
 for command in COMMANDS:
     app.command()(command)

@@ -67,7 +67,7 @@ def load_newest(folder: Path, warn: Callable[[str], None]) -> Checkpoint:
     for path in _newest_first(folder):
         try:
             return _load(path)
-        except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile) as error:
+        except (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
             warn(f"The checkpoint {path} is damaged ({type(error).__name__}); trying the one before it.")
     raise InputError(f"{folder.parent} has no whole checkpoint to resume from. Start a new run.")
 
@@ -78,6 +78,8 @@ def _newest_first(folder: Path) -> list[Path]:
 
 def _load(path: Path) -> Checkpoint:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        if archive.zip.testzip():  # NumPy stops reading before the checksum when a damaged shape is too small
+            raise zipfile.BadZipFile
         fields = json.loads(archive["header"].tobytes())
         if fields["format"] > FORMAT:
             raise InputError(f"{path} has format {fields['format']}, from a newer tfrig. Upgrade to read it.")

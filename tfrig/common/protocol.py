@@ -12,12 +12,15 @@ LEASE_SECONDS = 12.0
 #: A node that takes longer than this over a poll counts as lost.
 HEARTBEAT_TIMEOUT_SECONDS = 5.0
 SERVER_START_SECONDS = 180.0
+#: TensorFlow's default is one inter-op thread for each CPU. With only one, a program deadlocks as soon as an op
+#: blocks until another has run, and some eager programs need several.
+SAFE_INTER_OP_THREADS = 8
 
 #: Set wherever TensorFlow runs, unless the user has set them.
 TENSORFLOW_ENVIRONMENT = {
     # gRPC obeys proxy variables, and no_proxy=* does not stop it.
     "TF_GRPC_DEFAULT_OPTIONS": "grpc.enable_http_proxy=0",
-    "TF_CPP_MIN_LOG_LEVEL": "1",
+    "TF_CPP_MIN_LOG_LEVEL": "2",
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "KERAS_BACKEND": "tensorflow",
 }
@@ -37,6 +40,7 @@ class Launch(BaseModel):
     #: Which of the node's GPUs the process sees, counted round; None for no GPU.
     gpu_slot: int | None = None
     all_gpus: bool = False
+    min_inter_op_threads: int = SAFE_INTER_OP_THREADS
 
 
 class Request(BaseModel):

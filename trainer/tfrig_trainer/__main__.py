@@ -21,7 +21,7 @@ from tfrig_trainer.servers import Servers
 def train(job: Job, fleet: Fleet, recorder: Recorder) -> None:
     assert job.training is not None
     fleet.gather(every_worker=False)
-    servers = Servers(job.nodes.gpus, fleet.alive("ps") + fleet.alive("worker"))
+    servers = Servers(job.nodes.gpus, job.training.model_file is None, fleet.alive("ps") + fleet.alive("worker"))
     os.environ.update(thread_environment(fleet.own_sampler.allowed_cpus()), CUDA_VISIBLE_DEVICES="-1")
     # Only now is TensorFlow imported, which takes seconds that the nodes use to start their servers.
     from tfrig_trainer.training import TrainingRun

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tfrig.common.checkpoint import Position
 
 #: Past this, more local steps buy no speed.
-MAX_AUTO_STEPS = 128
+MAX_AUTO_STEPS = 256
 #: Workers that meet less often than this drift apart, and accuracy suffers.
 MIN_ROUNDS_PER_EPOCH = 2
 

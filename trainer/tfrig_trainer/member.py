@@ -42,7 +42,7 @@ class Member(Protocol):
     def lost(self) -> str | None:
         """Why the node no longer counts, if so."""
 
-    def start_server(self, gpu_slot: int | None) -> None: ...
+    def launch(self, launch: Launch) -> None: ...
 
     def failure(self) -> str | None:
         """Why the node or its server is gone, if so."""
@@ -90,9 +90,6 @@ class AgentMember:
     @property
     def cpus(self) -> list[int] | None:
         return self.report.cpus
-
-    def start_server(self, gpu_slot: int | None) -> None:
-        self.launch(Launch(gpu_slot=gpu_slot))
 
     def launch(self, launch: Launch) -> None:
         self._launch_number = None

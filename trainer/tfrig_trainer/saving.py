@@ -1,17 +1,20 @@
 """When to take a checkpoint, and going back to the latest."""
 
 import time
+from concurrent.futures import Future
 
 from tfrig.common import checkpoint
-from tfrig.common.checkpoint import Checkpoint
+from tfrig.common.checkpoint import Arrays, Checkpoint
 from tfrig_trainer.ledger import Ledger
 from tfrig_trainer.recorder import Recorder
-from tfrig_trainer.store import Store
-from tfrig_trainer.team import Team
+from tfrig_trainer.store import CALL_SECONDS, Store
+from tfrig_trainer.team import Team, Worker
 
 MIN_PERIOD_SECONDS = 5.0
 #: A large model is saved less often, so that saving takes at most this share of the run.
 MAX_SHARE = 0.02
+#: How long an interrupted run waits for the optimizer state of workers that are in the middle of a chunk.
+BUSY_WORKER_SECONDS = 2.0
 
 
 class Saver:
@@ -21,6 +24,7 @@ class Saver:
         self._recorder = recorder
         self._counts: dict[str, int] = {}
         self._due_at: float | None = None
+        self._reads: dict[Worker, Future[Arrays]] = {}
         self._failing = False
         self._write()
 
@@ -29,8 +33,15 @@ class Saver:
         self._due_at = self._due_at or started + MIN_PERIOD_SECONDS
         if (started < self._due_at and not force) or recorder.done_examples == self.latest.header.examples:
             return
+        self._reads = self._reads or team.request_optimizers()
+        # Idle workers answer at once, which makes the checkpoint exact. Busy ones, in async, hold nothing up.
+        busy = any(worker.busy for worker in team.ready)
+        if busy and not force and any(not read.done() and worker in team.ready for worker, read in self._reads.items()):
+            return
         with recorder.phase("checkpoint"):
-            weights, optimizers = store.read(), team.read_optimizers()
+            reads, self._reads = self._reads, {}
+            optimizers = team.collect_optimizers(reads, BUSY_WORKER_SECONDS if busy else CALL_SECONDS)
+            weights = store.read()
             update = {
                 "position": ledger.position(),
                 "examples": recorder.done_examples,
@@ -43,6 +54,7 @@ class Saver:
 
     def roll_back(self) -> int:
         """Uncount the examples trained since the latest checkpoint, and return how many they were."""
+        self._reads = {}
         lost = self._recorder.done_examples - self.latest.header.examples
         for name, examples in self._recorder.examples_by_node().items():
             self._recorder.count_examples(name, self._counts.get(name, 0) - examples)

@@ -105,6 +105,7 @@ class ScriptRun:
 
     def _script_environment(self, task: Task) -> dict[str, str]:
         environment = {"TFRIG_RUN_DIR": str(self._recorder.folder.path), "PYTHONUNBUFFERED": "1"}
+        environment["TF_CPP_MIN_LOG_LEVEL"] = "1"  # with warnings, which our own servers leave out
         if self._cluster:
             config = {"cluster": self._cluster, "task": {"type": task.job, "index": task.index}}
             environment |= {"TF_CONFIG": json.dumps(config), "TFRIG_TARGET": f"grpc://{self._cluster['worker'][0]}"}

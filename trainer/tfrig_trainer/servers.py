@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+from tfrig.common.protocol import Launch
 from tfrig_trainer.lane import in_background
 from tfrig_trainer.member import Member
 
@@ -13,9 +14,12 @@ def next_gpu_slot(taken: Sequence[int | None]) -> int:
 
 
 class Servers:
-    def __init__(self, gpus: bool, members: Sequence[Member]) -> None:
+    def __init__(self, gpus: bool, built_in_model: bool, members: Sequence[Member]) -> None:
         """Start a server on each of ``members`` now, while the trainer is still importing TensorFlow."""
         self._gpus = gpus
+        # Spare threads on a worker's one CPU only take turns with each other. No op of ours blocks on a worker,
+        # but one in a user's model might.
+        self._worker_threads = 1 if built_in_model else 2
         self._early: dict[Member, tuple[int | None, Future[None]]] = {}
         for member in members:
             self._early[member] = self.take(member, [])
@@ -24,7 +28,9 @@ class Servers:
         """A server on this node that nothing has used yet, and the GPU slot that it has."""
         if member in self._early:
             return self._early.pop(member)
-        slot = None
-        if member.address.role == "worker" and (self._gpus or member.address.has_gpu):
-            slot = next_gpu_slot([*gpu_slots_in_use, *(taken for taken, _ in self._early.values())])
-        return slot, in_background(lambda: member.start_server(slot))
+        launch = Launch()
+        if member.address.role == "worker":
+            launch.min_inter_op_threads = self._worker_threads
+            if self._gpus or member.address.has_gpu:
+                launch.gpu_slot = next_gpu_slot([*gpu_slots_in_use, *(taken for taken, _ in self._early.values())])
+        return launch.gpu_slot, in_background(lambda: member.launch(launch))

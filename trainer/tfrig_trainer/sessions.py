@@ -128,7 +128,7 @@ class WorkerSession:
     def trace(self, key: int, indexes: NDArray[np.int32], tasks: dict[str, str]) -> list[OpCost]:
         """Train on these examples, stage the change under ``key``, and say which of ``tasks`` ran which ops."""
         graph, metadata = self._graph, tf.compat.v1.RunMetadata()
-        options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.SOFTWARE_TRACE)
+        options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.FULL_TRACE)
         feeds = {graph.order: _order(indexes, 0, 0), graph.key: key}
         self._session.run([graph.outcome, *graph.stage], feeds, options, metadata)
         return op_costs(metadata, tasks)

@@ -14,7 +14,7 @@ from tfrig.common.errors import InputError, TfrigError
 from tfrig.common.record import name_order
 from tfrig_trainer.fleet import Fleet
 from tfrig_trainer.graphs import PS_JOB, TRAINER_JOB, WORKER_JOB, WorkerGraph
-from tfrig_trainer.lane import Lane, in_background
+from tfrig_trainer.lane import Lane
 from tfrig_trainer.member import POLL_SECONDS, Member, Unreachable
 from tfrig_trainer.recorder import Recorder
 from tfrig_trainer.servers import Servers
@@ -104,15 +104,18 @@ class Team:
     def succeed(self, worker: Worker) -> None:
         self._failures.pop(worker.name, None)
 
-    def read_optimizers(self) -> list[Arrays]:
-        """Each worker's optimizer state. One that is lost meanwhile is left out."""
-        reads = [(w, in_background(w.session.read_optimizer)) for w in self.ready if w.session]
-        states = []
-        for worker, read in reads:
-            while not wait([read], timeout=0.1).done and not worker.member.failure():
+    def request_optimizers(self) -> dict[Worker, Future[Arrays]]:
+        """Have each worker hand over its optimizer's state, after any chunk that it has."""
+        return {worker: worker.lane.submit(worker.session.read_optimizer) for worker in self.ready if worker.session}
+
+    def collect_optimizers(self, reads: dict[Worker, Future[Arrays]], wait_seconds: float) -> list[Arrays]:
+        """The states that arrive in time. A worker that joins later starts from the first of them."""
+        deadline = time.monotonic() + wait_seconds
+        for worker, read in reads.items():
+            while not (read.done() or worker.member.failure() or time.monotonic() > deadline):
+                wait([read], timeout=0.1)
                 self._store.check()
-            if read.done() and not read.exception():
-                states.append(read.result())
+        states = [read.result() for read in reads.values() if read.done() and not read.exception()]
         self._optimizers = states or self._optimizers
         return self._optimizers
 

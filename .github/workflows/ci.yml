@@ -1,0 +1,30 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    env:
+      TFRIG_RUNTIME: docker # so that no container test can skip
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: locks/*.txt
+      - run: make up
+      - run: make train
+      - run: make test
+      - if: failure()
+        run: make logs
+      - if: always()
+        run: make down

@@ -1,0 +1,216 @@
+"""Bringing the cluster up, resizing it, refusing what cannot work, and taking it down."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from rig import ENDLESS, REPOSITORY
+from tfrig.common.cpuset import parse_cpus
+from tfrig.containers.compose import compose_program
+
+
+def ids(containers):
+    return {container.id for container in containers}
+
+
+@pytest.fixture
+def running(docker_rig):
+    docker_rig.cluster().up()
+    return docker_rig
+
+
+def test_nodes_are_healthy_pinned_and_confined(running):
+    status = {node["name"]: node for node in running.json("status")["nodes"]}
+    in_force = running.cpu_sets("ps") | running.cpu_sets("worker")
+    assert sorted(node["role"] for node in status.values()) == ["ps", "worker", "worker"]
+    for container in running.containers():
+        host, node = container.attrs["HostConfig"], status[container.name]
+        assert container.attrs["State"]["Health"]["Status"] == node["health"] == "healthy"
+        assert parse_cpus(host["CpusetCpus"]) == in_force[container.name] == node["cpus"]
+        assert (node["target"], node["gpu"]) == (f"grpc://{container.name}:2222", None)
+        assert not host["PortBindings"] and host["CapDrop"] == ["ALL"]
+        assert not any("docker.sock" in mount["Source"] for mount in container.attrs["Mounts"])
+        assert int(container.exec_run("id -u").output) == (os.getuid() or 65532)
+    assert [network.attrs["Internal"] for network in running.networks()] == [True]
+
+
+def test_scaling_by_hand_is_left_alone_and_a_lost_replica_is_replaced(running, small_data):
+    rig, two = running, running.containers("worker")
+    rig.plain_compose("up", "-d", "--scale", "worker=3")
+    three = rig.containers("worker")
+    assert ids(two) < ids(three) and len(three) == 3
+
+    done = rig.tfrig("train", "--json", "--data", small_data, "--mode", "sync", "--epochs", 2)
+    worked = {node["name"] for node in json.loads(done.stdout)["nodes"] if node["examples"]}
+    assert ids(rig.containers("worker")) == ids(three)
+    assert worked == {container.name for container in three}
+
+    rig.tfrig("up", "--workers", 2)
+    first, second = rig.containers("worker")
+    first.remove(force=True)
+    worked = {node["name"] for node in rig.json("train", "--data", small_data)["nodes"] if node["examples"]}
+    assert worked == {container.name for container in rig.containers("worker")}
+    assert len(worked) == 2 and second.id in ids(rig.containers("worker"))
+    rig.tfrig("down")
+    assert rig.containers() == [] and rig.networks() == []
+    assert (rig.runs / "latest" / "result.json").exists()
+
+
+def test_workers_that_outnumber_the_cores_are_told_that_they_share(running):
+    said = running.tfrig("up", "--cpuset-cpus", "0").stderr
+    first, second = running.containers("worker")
+    assert f"{first.name} and {second.name} share CPU 0" in said
+    assert list(running.cpu_sets("worker").values()) == [[0], [0]]
+    running.tfrig("down")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--cpuset-cpus", "9999"], "the engine has only CPU"),
+        (["--workers", "100000"], "GiB of memory"),
+        pytest.param(
+            ["--gpus", "all"], "NVIDIA", marks=pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="has a GPU")
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused_and_the_cluster_is_untouched(running, flags, message):
+    before = ids(running.containers())
+    assert message in running.tfrig("up", *flags, status=2).stderr
+    assert ids(c for c in running.containers() if c.status == "running") == before
+
+
+def test_a_cpu_set_that_the_engine_drops_is_never_claimed(running, monkeypatch, capsys):
+    worker = running.containers("worker")[0]
+    pool = sorted({cpu for role in ("ps", "worker") for cpus in running.cpu_sets(role).values() for cpu in cpus})
+    if len(pool) < 2:
+        pytest.skip("needs two CPUs")
+    worker.update(cpuset_cpus=",".join(map(str, pool)))
+    monkeypatch.setattr("docker.APIClient.update_container", lambda *_, **__: {"Warnings": ["Cpuset discarded."]})
+    running.cluster().up()
+    assert f"Not pinned: the engine did not apply the CPU sets of {worker.name}." in capsys.readouterr().err
+    assert [node["cpus"] for node in running.json("status")["nodes"] if node["name"] == worker.name] == [pool]
+
+
+def test_a_second_train_is_refused_and_the_first_is_unharmed(rig):
+    first = rig.spawn("train", "--json", "--workers", 2, "--ps", 1, "--epochs", ENDLESS)
+    run = (rig.runs / "latest").resolve().name
+    assert run in rig.tfrig("train", status=1).stderr
+    assert (rig.runs / "latest").resolve().name == run and first.poll() is None
+    first.send_signal(signal.SIGINT)
+    result = json.loads(first.communicate(timeout=120)[0])
+    assert (first.returncode, result["status"], result["events"]) == (130, "interrupted", [])
+
+
+@pytest.mark.parametrize(("owner", "whose"), [({}, "another product"), ({"tfrig.owner": "4321"}, "uid 4321")])
+def test_containers_of_others_under_our_name_are_never_touched(own_rig, running, owner, whose):
+    labels = {"com.docker.compose.project": own_rig.project, "com.docker.compose.service": "worker"} | owner
+    base = running.containers()[0].image.id
+    theirs = own_rig.docker.containers.run(base, ["sleep", "300"], labels=labels, detach=True, network_mode="none")
+    try:
+        for command in ("up", "train", "down"):
+            assert whose in own_rig.tfrig(command, status=2).stderr
+        theirs.reload()
+        assert theirs.status == "running"
+    finally:
+        theirs.remove(force=True)
+
+
+COUNTING_PROXY = """
+import socket
+server = socket.create_server(("", 3128))
+while True:
+    server.accept()[0].close()
+    print("connection", flush=True)
+"""
+
+
+def test_proxy_variables_draw_no_cluster_traffic(own_rig, small_data):
+    variables = {name: "http://proxy:3128" for name in ("http_proxy", "https_proxy", "grpc_proxy", "HTTP_PROXY")}
+    own_rig.original = own_rig.original.replace(
+        "  init: true\n", f"  init: true\n  environment: {json.dumps(variables)}\n"
+    )
+    own_rig.edit(workers=1)
+    own_rig.tfrig("up")
+    (worker,) = own_rig.containers("worker")
+    proxy = own_rig.docker.containers.create(worker.image.id, ["python", "-c", COUNTING_PROXY], network="none")
+    try:
+        own_rig.docker.networks.get("none").disconnect(proxy)
+        own_rig.networks()[0].connect(proxy, aliases=["proxy"])
+        proxy.start()
+        assert own_rig.json("train", "--data", small_data, "--epochs", 1)["status"] == "finished"
+        assert proxy.logs() == b""
+        worker.exec_run(["python", "-c", "import urllib.request as r; r.urlopen('http://ps:3222/status', timeout=9)"])
+        assert b"connection" in proxy.logs(), "the stub would not have noticed any traffic"
+    finally:
+        proxy.remove(force=True)
+
+
+@pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root, to become another user")
+def test_every_file_belongs_to_a_caller_who_is_not_root(own_rig, small_data):
+    rig, socket_group = own_rig, Path("/var/run/docker.sock").stat().st_gid
+    for path in [rig.folder, *rig.folder.rglob("*")]:
+        os.chown(path, 1234, 1234)
+    # The one capability lets that user read this Python, which may lie in root's home.
+    become = ["setpriv", "--reuid=1234", "--regid=1234", f"--groups={socket_group}"]
+    become += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    options = {"prefix": become, "env": {"HOME": str(rig.folder), "XDG_CACHE_HOME": str(rig.folder / "cache")}}
+    try:
+        rig.tfrig("train", "--data", small_data, "--epochs", 1, "--workers", 1, "--ps", 0, **options)
+        assert {container.attrs["Config"]["User"] for container in rig.containers()} == {"1234:1234"}
+    finally:
+        rig.tfrig("down", **options)
+    assert (rig.runs / "latest" / "model.keras").exists()
+    assert {path.lstat().st_uid for path in rig.folder.rglob("*")} == {1234}
+
+
+def test_another_release_of_compose_runs_the_same_cluster(own_rig, small_data):
+    if not (other := os.environ.get("TFRIG_TEST_OTHER_COMPOSE")):
+        pytest.skip("TFRIG_TEST_OTHER_COMPOSE names no second Compose")
+    rig, plugins = own_rig, own_rig.folder / "docker" / "cli-plugins"
+    plugins.mkdir(parents=True)
+    (plugins / "docker-compose").symlink_to(other)
+    env = {"DOCKER_CONFIG": str(plugins.parent)}
+    rig.edit(workers=1)
+    rig.tfrig("up", env=env)
+    before = rig.containers()
+    version = subprocess.run([other, "version", "--short"], capture_output=True, text=True).stdout.strip()
+    assert {container.labels["com.docker.compose.version"] for container in before} == {version}
+    rig.plain_compose("up", "-d", program=[other])
+    rig.edit(workers=2)
+    done = rig.tfrig("train", "--json", "--data", small_data, env=env)
+    assert "is now 2" in done.stderr
+    assert ids(before) < ids(rig.containers())
+    assert sum(bool(node["examples"]) for node in json.loads(done.stdout)["nodes"]) == 2
+    rig.tfrig("down", env=env)
+    assert rig.containers() == [] and rig.networks() == []
+
+
+def test_the_gpu_override_reserves_the_pool_for_workers_alone(needs_docker):
+    files = ["-f", REPOSITORY / "compose/compose.yaml", "-f", REPOSITORY / "compose/compose.gpu.yaml"]
+    command = [*compose_program(), *files, "--profile", "trainer", "config"]
+    environment = os.environ | {"TFRIG_GPU_IDS": "GPU-a,GPU-b"}
+    done = subprocess.run(command, env=environment, capture_output=True, check=True, timeout=60)
+    services = yaml.safe_load(done.stdout)["services"]
+    reserved = {name: s.get("deploy", {}).get("resources", {}).get("reservations") for name, s in services.items()}
+    devices = [{"driver": "nvidia", "device_ids": ["GPU-a,GPU-b"], "capabilities": ["gpu"]}]
+    assert reserved == {"ps": None, "trainer": None, "worker": {"devices": devices}}
+
+
+@pytest.mark.long
+def test_ten_runs_leave_no_memory_behind(running):
+    def memory():
+        stats = {c.name: running.stats(c)["memory_stats"]["stats"] for c in running.containers()}
+        return {name: held.get("total_rss") or held["anon"] for name, held in stats.items()}
+
+    held = []
+    for _ in range(10):
+        assert running.cluster().train(epochs=1).wait().status == "finished"
+        held.append(memory())
+    assert held[-1] == pytest.approx(held[0], rel=0.2)

@@ -1,0 +1,129 @@
+"""What training produces, checked with plain Keras."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tfrig.common import checkpoint
+from tfrig_trainer.ledger import permutation
+
+#: The least test accuracy with default settings. The sample has a fifteenth of the digits to learn from.
+FLOORS = {
+    "mnist": {"softmax": 0.915, "mlp": 0.975, "cnn": 0.99, "mlp on 8": 0.97},
+    "mnist-5k": {"softmax": 0.85, "mlp": 0.9, "cnn": 0.93, "mlp on 8": 0.88},
+}
+
+
+def load_model(folder):
+    import keras
+
+    return keras.saving.load_model(folder / "model.keras")
+
+
+@pytest.mark.parametrize("model", ["softmax", "mlp", "cnn"])
+def test_defaults_reach_their_accuracy_and_the_saved_model_scores_the_same(rig, mnist, model):
+    done = rig.tfrig("train", "--json", "--model", model, "--mode", "sync", "--workers", 2, "--ps", 1)
+    result, folder = json.loads(done.stdout), rig.runs / "latest"
+    assert result == json.loads((folder / "result.json").read_text())
+    assert (result["format"], result["status"], result["dataset"]) == (1, "finished", mnist.name)
+    assert result["test_accuracy"] >= FLOORS[mnist.name][model]
+    assert result["examples"] == result["config"]["epochs"] * len(mnist.x_train)
+    assert result["examples_per_second"] == pytest.approx(result["examples"] / result["train_seconds"])
+    assert {path.stem for path in (folder / "logs").iterdir()} == {node["name"] for node in result["nodes"]}
+    assert all(node["name"] in done.stderr for node in result["nodes"])
+    predicted = load_model(folder).predict(mnist.x_test / 255, batch_size=500, verbose=0).argmax(axis=1)
+    assert (predicted == mnist.y_test).mean() == pytest.approx(result["test_accuracy"], abs=2e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("workers", [1, 4, 8])
+def test_mlp_keeps_its_accuracy_with_other_worker_counts(rig, mnist, workers, mode):
+    result = rig.cluster(workers=workers).train(mode=mode).wait()
+    assert result.test_accuracy >= FLOORS[mnist.name]["mlp on 8" if workers == 8 else "mlp"]
+
+
+def test_sync_with_one_seed_gives_the_same_weights_with_dropout_too(rig, small_data):
+    def weights(seed):
+        return rig.cluster().train(model="cnn", data=small_data, mode="sync", epochs=2, seed=seed).wait().weights_sha256
+
+    first = weights(7)
+    assert first is not None and weights(7) == first
+
+
+def test_sync_with_one_local_step_matches_one_process_on_the_same_batches(rig, small_data):
+    import keras
+
+    epochs, rate, seed, joint_batch = 2, 0.1, 3, 2 * 32
+    run = rig.cluster(workers=2, ps=2).train(
+        data=small_data, mode="sync", local_steps=1, epochs=epochs, learning_rate=rate, seed=seed, worker_batch_size=32
+    )
+    assert run.wait().status == "finished"
+
+    with np.load(small_data) as data:
+        x, y = data["x_train"] / np.float32(255), data["y_train"]
+    reference = load_model(run.folder)
+    trained = reference.get_weights()
+    with np.load(min((run.folder / "checkpoints").iterdir())) as first:
+        assert json.loads(first["header"].tobytes())["examples"] == 0
+        reference.set_weights([first[f"weight_{i}"] for i in range(len(trained))])
+    reference.compile(keras.optimizers.SGD(rate), "sparse_categorical_crossentropy")
+    for epoch in range(epochs):
+        order = permutation(seed, epoch, len(x))
+        for start in range(0, len(x), joint_batch):
+            reference.optimizer.learning_rate = rate * (1 - (epoch * len(x) + start) / (epochs * len(x)))
+            reference.train_on_batch(x[order[start : start + joint_batch]], y[order[start : start + joint_batch]])
+    for ours, theirs in zip(trained, reference.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_a_loss_that_becomes_nan_stops_the_run_and_leaves_a_good_checkpoint(rig, small_data):
+    done = rig.tfrig("train", "--json", "--data", small_data, "--learning-rate", 1e30, "--epochs", 1000, status=1)
+    result = json.loads(done.stdout)
+    assert "NaN" in done.stderr and "--learning-rate" in done.stderr
+    assert (result["status"], result["test_accuracy"]) == ("failed", None)
+    assert (result["examples"] or 0) < 10_000
+    kept = checkpoint.load_newest(rig.runs / "latest" / "checkpoints", pytest.fail)
+    assert all(np.isfinite(weight).all() for weight in kept.weights)
+
+
+def test_for_a_gpu_worker_the_steps_and_the_model_are_placed_on_the_gpu():
+    from tfrig.common.job import TrainSettings
+    from tfrig_trainer import examples, graphs, layout, models, step
+
+    data = examples.Examples(np.zeros((4, 28, 28), np.uint8), np.arange(4, dtype=np.int32), 1 / 255)
+    recipe = models.built_in_recipe(TrainSettings(), data, data)
+    shards = layout.Layout(recipe.model.get_weights(), 1)
+    graph = graphs.WorkerGraph(graphs.Names(shards, False), step.trace_step(recipe, data, shards, 2), gpu=True).graph
+    variables = {
+        (str(op.get_attr("dtype").name), op.device) for op in graph.get_operations() if op.name.startswith("local_")
+    }
+    assert graph.get_operation_by_name("steps").device == graphs.WORKER_GPU
+    assert {device for dtype, device in variables if dtype == "float32"} == {graphs.WORKER_GPU}
+    assert {device for dtype, device in variables if dtype == "uint8"} == {graphs.WORKER_CPU}
+
+
+def test_a_worker_without_the_gpu_that_it_should_have_stops_the_run(rig, small_data, monkeypatch):
+    from tfrig import training
+
+    lay_out = training.TrainingPlan.lay_out
+
+    def claim_gpus(self, job, *rest):
+        lay_out(self, job, *rest)
+        job.nodes.gpus = True
+
+    monkeypatch.setattr(training.TrainingPlan, "lay_out", claim_gpus)
+    result = rig.cluster().train(data=small_data).wait()
+    assert (result.status, result.examples) == ("failed", None)
+    assert "its TensorFlow does not see one" in result.error
+
+
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
+def test_on_a_gpu_each_worker_uses_it_and_the_ps_does_not(own_rig):
+    run = own_rig.cluster(gpus="all").train(model="cnn", epochs=2)
+    result = run.wait()
+    samples = json.loads((run.folder / "timeline.json").read_text())["samples"]
+    assert result.status == "finished"
+    assert {n.role for n in result.nodes if any(sample[-1] for sample in samples[n.name])} == {"worker"}

@@ -1,0 +1,152 @@
+"""A cluster for the integration tests, with evidence taken from Docker and the kernel and not from tfrig."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import docker
+import psutil
+
+from tfrig import Cluster
+from tfrig.common.cpuset import parse_cpus
+from tfrig.containers.compose import compose_program
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+SCRIPTS = REPOSITORY / "tests" / "scripts"
+#: For a run that a test stops by itself.
+ENDLESS = 100_000
+
+
+def eventually(condition, what, timeout_seconds=90):
+    deadline = time.monotonic() + timeout_seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout_seconds} s for {what}"
+        time.sleep(0.1)
+    return value
+
+
+def assert_even(amounts, tolerance=0.25):
+    assert len(amounts) > 1 and sum(amounts.values()) > 0, amounts
+    even = sum(amounts.values()) / len(amounts)
+    assert all(abs(amount - even) <= tolerance * even for amount in amounts.values()), f"uneven: {amounts}"
+
+
+def events(result):
+    return [(event.kind, event.node) for event in result.events]
+
+
+def kernel_cpus(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return parse_cpus(re.search(r"Cpus_allowed_list:\s*(\S+)", status)[1])
+
+
+class Rig:
+    def __init__(self, folder, name, uses_docker):
+        self.folder = folder
+        self.project = f"tfrig-test-{os.getpid()}-{name}"
+        self.file = folder / "compose" / "compose.yaml"
+        self.runs = folder / "runs"
+        self.file.parent.mkdir()
+        self.original = (REPOSITORY / "compose" / "compose.yaml").read_text()
+        self.edit()
+        self.docker = docker.from_env() if uses_docker else None
+
+    def edit(self, workers=2, ps=1, **lines):
+        """Write this rig's Compose file, with further lines for the services named."""
+        text = self.original
+        for service, scale in (("ps", ps), ("worker", workers)):
+            extra = f"\n    {lines[service]}" if service in lines else ""
+            text = re.sub(rf"(\n  {service}:\n.*?scale:) \d+[^\n]*", rf"\1 {scale}{extra}", text, count=1, flags=re.S)
+        self.file.write_text(text)
+
+    def cluster(self, workers=2, ps=1, **options):
+        return Cluster(self.project, file=self.file, runs=self.runs, workers=workers, ps=ps, **options)
+
+    def command(self, *arguments):
+        return [sys.executable, "-m", "tfrig", "-p", self.project, *map(str, arguments)]
+
+    def tfrig(self, *arguments, status=0, prefix=(), env=None):
+        done = subprocess.run(
+            [*prefix, *self.command(*arguments)],
+            cwd=self.folder,
+            env=os.environ | (env or {}),
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr or arguments[0] == "run", done.stderr
+        return done
+
+    def json(self, command, *arguments, **options):
+        return json.loads(self.tfrig(command, "--json", *arguments, **options).stdout)
+
+    def spawn(self, *arguments, env=None):
+        """Start a command, and return once it has trained for a while."""
+        process = subprocess.Popen(
+            self.command(*arguments),
+            cwd=self.folder,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        seen = ""
+        while "examples/s" not in seen:
+            line = process.stderr.readline()  # every wait of the command has a deadline, so this one has too
+            assert line, f"it ended before training:\n{seen}"
+            seen += line
+        return process
+
+    def plain_compose(self, *arguments, program=None):
+        command = [*(program or compose_program()), *arguments]
+        return subprocess.run(command, cwd=self.file.parent, check=True, capture_output=True, text=True, timeout=300)
+
+    def containers(self, service=None):
+        labels = [f"com.docker.compose.project={self.project}"]
+        labels += [f"com.docker.compose.service={service}"] if service else []
+        found = self.docker.containers.list(all=True, filters={"label": labels}, ignore_removed=True)
+        return sorted(found, key=lambda container: container.name)
+
+    def networks(self):
+        return self.docker.networks.list(filters={"label": f"com.docker.compose.project={self.project}"})
+
+    def stats(self, container):
+        return container.stats(stream=False, one_shot=True)
+
+    def agents(self, role):
+        """Without Docker: the agents that this test's run started, in the order of their nodes."""
+        (supervisor,) = [p for p in psutil.Process().children() if "tfrig.local.supervisor" in p.cmdline()]
+        orders = json.loads(supervisor.cmdline()[-1])
+        by_port = {child.cmdline()[-1]: child for child in supervisor.children()}
+        job = json.loads((self.runs / "latest" / ".work" / "job.json").read_text())
+        assert len(orders["nodes"]) == len(job["nodes"]["addresses"])
+        return {a["name"]: by_port[f"--port={a['port']}"] for a in job["nodes"]["addresses"] if a["role"] == role}
+
+    def cpu_sets(self, role):
+        """What the kernel enforces on each node of a role."""
+        if not self.docker:
+            return {name: kernel_cpus(agent.pid) for name, agent in self.agents(role).items()}
+        status = {c.name: c.exec_run("grep Cpus_allowed_list /proc/1/status").output for c in self.containers(role)}
+        return {name: parse_cpus(line.split()[-1].decode()) for name, line in status.items()}
+
+    def cpu_seconds(self, role):
+        if self.docker:
+            return {c.name: self.stats(c)["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9 for c in self.containers(role)}
+        trees = {name: [agent, *agent.children(recursive=True)] for name, agent in self.agents(role).items()}
+        return {name: sum(sum(process.cpu_times()[:4]) for process in tree) for name, tree in trees.items()}
+
+    def cpu_seconds_over(self, seconds, role="worker"):
+        before = self.cpu_seconds(role)
+        time.sleep(seconds)  # the length of the measurement, not a wait for something
+        return {name: used - before[name] for name, used in self.cpu_seconds(role).items()}
+
+    def close(self):
+        if self.docker:
+            self.cluster().down()
+        shutil.rmtree(self.cluster()._project.state)

@@ -1,0 +1,1 @@
+"""`tfrig bench`: tfrig beside its peers, on the same CPUs, in one run."""
