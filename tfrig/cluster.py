@@ -1,15 +1,18 @@
 """A cluster, and the runs on it."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tfrig.common.job import Job
 from tfrig.common.record import Result
+from tfrig.common.spec import as_strings
 from tfrig.compose_file import find_compose_file
 from tfrig.containers.stack import Stack
 from tfrig.project import Project
+from tfrig.remote import SpecRuntime, read_spec
 from tfrig.run import Run
 from tfrig.runs import create_run, find_run, name_run
 from tfrig.runtimes import choose_runtime, docker_stack
@@ -62,6 +65,7 @@ class Cluster:
         mode: str | None = None,
         local_steps: int | str | None = None,
         resume: str | os.PathLike[str] | None = None,
+        cluster_spec: str | os.PathLike[str] | None = None,
     ) -> Run:
         """Start training, as ``tfrig train`` does with these flags, and return while it goes on."""
         settings = {
@@ -75,7 +79,9 @@ class Cluster:
             "local_steps": local_steps,
         }
         given = {name: value for name, value in settings.items() if value is not None}
-        return self._start(plan_training(given, find_run(self._runs, os.fspath(resume)) if resume else None))
+        elsewhere = None if cluster_spec is None else SpecRuntime(read_spec(os.fspath(cluster_spec)))
+        resumed = find_run(self._runs, os.fspath(resume)) if resume else None
+        return self._start(plan_training(given, resumed), elsewhere)
 
     def run(
         self,
@@ -95,24 +101,27 @@ class Cluster:
         )
 
     def _resize(self, workers: int | None, ps: int | None) -> None:
-        given = {name: count for name, count in (("workers", workers), ("ps", ps)) if count is not None}
-        self._shape = Shape(**asdict(self._shape) | given)
+        old = self._shape
+        self._shape = replace(old, workers=old.workers if workers is None else workers, ps=old.ps if ps is None else ps)
 
     def _stack(self) -> Stack:
         return docker_stack(self._project, self._file)
 
-    def _start(self, plan: TrainingPlan | ScriptPlan) -> Run:
+    def _start(self, plan: TrainingPlan | ScriptPlan, elsewhere: SpecRuntime | None = None) -> Run:
         folder, needs = name_run(self._runs), plan.needs()
-        claim = self._project.claim(folder)
+        # Servers that run elsewhere are no part of this project, and their agents keep out a second run.
+        release: Callable[[], None] = (lambda: None) if elsewhere else self._project.claim(folder).release
         try:
-            runtime = choose_runtime(self._project, self._file)
+            runtime = elsewhere or choose_runtime(self._project, self._file)
             prepared = runtime.prepare(self._shape, needs, folder)
             create_run(folder)
             nodes = prepared.nodes
-            config = {"workers": nodes.workers, "ps": nodes.ps}
+            config: dict[str, Any] = {"workers": nodes.workers, "ps": nodes.ps}
+            if nodes.spec:
+                config["cluster_spec"] = as_strings(nodes.spec)
             job = Job(result=Result(id=folder.path.name, runtime=runtime.name, config=config), nodes=nodes)
             plan.lay_out(job, folder, prepared.code)
-            return Run(job, folder, runtime, claim.release)
+            return Run(job, folder, runtime, release)
         except BaseException:
-            claim.release()
+            release()
             raise

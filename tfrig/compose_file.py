@@ -47,7 +47,7 @@ def read_compose_file(path: Path) -> ComposeFile:
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        problem = getattr(error, "problem", None) or (error if isinstance(error, ValueError) else "it is not text")
         raise InputError(f"{path} is not valid YAML{where}: {problem}. Correct that line.") from None
     services = document.get("services") if isinstance(document, dict) else None
     for name in ("ps", "worker", "trainer"):

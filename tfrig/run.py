@@ -113,7 +113,9 @@ class Run:
 
     def _handle(self, message: Message) -> None:
         self._live = message.live or self._live
-        if message.kind == "say":
+        if message.kind == "live":
+            write_json(self._folder.live, self._live)
+        elif message.kind == "say":
             say(message.text)
         elif message.kind == "output":
             print("\n".join(f"{message.node} | {line}" for line in message.text.split("\n")), flush=True)

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 
 from tfrig.common.errors import TfrigError
 from tfrig.common.protocol import AGENT_PORT_OFFSET, GRPC_PORT, TENSORFLOW_ENVIRONMENT, Launch
@@ -31,8 +32,11 @@ def main() -> None:
         api = AgentServer(agent, arguments.host, arguments.port + AGENT_PORT_OFFSET)
         threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
         agent.prepare(preload=not gpus)
-        print(f"Ready: TensorFlow's port is {arguments.port}, the agent's {api.server_address[1]}.", flush=True)
-        signal.pause()
+        task = f"{arguments.standing.job} {arguments.standing.index}" if arguments.standing else "This node"
+        print(f"{task} is ready: gRPC on port {arguments.port}, its agent on {api.server_address[1]}.", flush=True)
+        while not (arguments.standing and (code := agent.standing_exit_code()) is not None):
+            time.sleep(1)
+        sys.exit(f"The TensorFlow server ended with status {code}. See its output above.")
     except KeyboardInterrupt:
         sys.exit(130)
     except (TfrigError, OSError) as error:

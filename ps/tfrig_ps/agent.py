@@ -110,6 +110,10 @@ class Agent:
         self._end_run(run_id)
         return report
 
+    def standing_exit_code(self) -> int | None:
+        with self._launching:
+            return self._child.exit_code() if self._child and self._run_id is None else None
+
     def stop_child(self) -> None:
         child, self._child, self._gpu = self._child, None, None
         if child:

@@ -1,10 +1,13 @@
+import functools
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from rig import Rig
+from rig import REPOSITORY, Rig
 from tfrig.compose_file import PACKAGED
 from tfrig.data import load_dataset, sample_file
 from tfrig.project import Project
@@ -68,3 +71,27 @@ def small_data(tmp_path_factory, mnist):
         path, x_train=mnist.x_train[chosen], y_train=mnist.y_train[chosen], x_test=mnist.x_test, y_test=mnist.y_test
     )
     return path
+
+
+@pytest.fixture(scope="session")
+def install(tmp_path_factory):
+    """Gives a function that installs tfrig apart from the checkout, and returns an environment that uses it."""
+
+    @functools.cache
+    def installed(source):
+        folder = tmp_path_factory.mktemp("installed")
+        if source == "wheel":
+            build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, REPOSITORY]
+            subprocess.run(build, check=True, capture_output=True, timeout=300)
+            (requirement,) = folder.glob("*.whl")
+        else:
+            requirement = f"git+file://{REPOSITORY}"
+        pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]
+        subprocess.run([*pip, "--target", folder / "site", requirement], check=True, capture_output=True, timeout=300)
+        where = [sys.executable, "-c", "import tfrig.paths; print(tfrig.paths.ASSETS)"]
+        environment = os.environ | {"PYTHONPATH": str(folder / "site")}
+        assets = subprocess.run(where, cwd=folder, env=environment, capture_output=True, text=True, timeout=60).stdout
+        assert assets.startswith(str(folder))
+        return environment
+
+    return installed

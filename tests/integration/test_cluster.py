@@ -132,7 +132,7 @@ while True:
 
 
 def test_proxy_variables_draw_no_cluster_traffic(own_rig, small_data):
-    variables = {name: "http://proxy:3128" for name in ("http_proxy", "https_proxy", "grpc_proxy", "HTTP_PROXY")}
+    variables = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy", "HTTP_PROXY"), "http://proxy:3128")
     own_rig.original = own_rig.original.replace(
         "  init: true\n", f"  init: true\n  environment: {json.dumps(variables)}\n"
     )

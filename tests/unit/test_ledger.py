@@ -107,6 +107,8 @@ def test_each_epoch_and_seed_has_its_own_order_which_is_the_same_each_time():
     assert np.array_equal(permutation(0, 0, 100), orders[0])
 
 
-@pytest.mark.parametrize(("examples", "count", "expected"), [(60_000, 2, MAX_AUTO_STEPS), (60_000, 8, 59), (1, 8, 1)])
+@pytest.mark.parametrize(
+    ("examples", "count", "expected"), [(60_000, 1, MAX_AUTO_STEPS), (60_000, 2, 235), (60_000, 8, 59), (1, 8, 1)]
+)
 def test_automatic_local_steps_let_workers_meet_twice_an_epoch(examples, count, expected):
     assert auto_local_steps(examples, 64, count) == expected

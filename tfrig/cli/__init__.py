@@ -20,6 +20,7 @@ COMMANDS = (
     cluster_commands.status,
     cluster_commands.logs,
     cluster_commands.down,
+    cluster_commands.server,
     study_commands.bench,
 )
 for command in COMMANDS:

@@ -1,9 +1,14 @@
 """The commands that start, show and remove a cluster."""
 
+from typing import Annotated
+
+from typer import Option
+
 from tfrig.cli.options import Cpus, File, Gpus, Json, ProjectName, Ps, Workers, json_output
 from tfrig.cluster import Cluster
 from tfrig.common.cpuset import format_cpus
 from tfrig.containers.status import ClusterStatus, read_status
+from tfrig.remote import serve
 from tfrig.tables import UNKNOWN, table
 
 
@@ -45,6 +50,24 @@ def down(project: ProjectName = None, file: File = None) -> None:
     """Remove the cluster. A run that is going on saves first, and all runs are kept."""
     stack = Cluster(project, file=file)._stack()
     print(f"The cluster {stack.project.name} is {'removed' if stack.down() else 'down already'}.")
+
+
+def server(
+    cluster_spec: Annotated[
+        str | None,
+        Option(
+            "--cluster_spec", "--cluster-spec", metavar="SPEC", help="JSON, a file or 'worker|a:2500;b:2501,ps|c:2222'."
+        ),
+    ] = None,
+    job_name: Annotated[str | None, Option("--job_name", "--job-name", help="This task's job.")] = None,
+    task_id: Annotated[
+        str | None, Option("--task_id", "--task-id", "--task_index", metavar="N", help="Its index, from 0.")
+    ] = None,
+    project: ProjectName = None,
+    file: File = None,
+) -> None:
+    """Be one task of a cluster started by hand. Without flags, TF_CONFIG says which."""
+    serve(cluster_spec, job_name, task_id)
 
 
 def _status_text(state: ClusterStatus) -> str:

@@ -32,6 +32,9 @@ def train(
     resume: Annotated[
         str | None, Option(metavar="RUN", help="Go on from this run's last checkpoint, or latest.")
     ] = None,
+    cluster_spec: Annotated[
+        str | None, Option(metavar="SPEC", help="Train on servers that run elsewhere: JSON, a file or job|host:port.")
+    ] = None,
     workers: Workers = None,
     ps: Ps = None,
     cpus: Cpus = None,
@@ -53,6 +56,7 @@ def train(
             mode=mode,
             local_steps=int(local_steps) if local_steps and local_steps.removeprefix("-").isdecimal() else local_steps,
             resume=resume,
+            cluster_spec=cluster_spec,
         )
         result = _follow(run)
         emit(result)

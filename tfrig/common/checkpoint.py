@@ -78,7 +78,8 @@ def _newest_first(folder: Path) -> list[Path]:
 
 def _load(path: Path) -> Checkpoint:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        if archive.zip.testzip():  # NumPy stops reading before the checksum when a damaged shape is too small
+        # NumPy stops reading before the checksum when a damaged shape is too small.
+        if archive.zip is None or archive.zip.testzip():
             raise zipfile.BadZipFile
         fields = json.loads(archive["header"].tobytes())
         if fields["format"] > FORMAT:

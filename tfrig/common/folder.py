@@ -52,6 +52,11 @@ class RunFolder:
         """Events that only the host can see, one JSON line each, for the trainer to put on its clock."""
         return self.work / "notes.jsonl"
 
+    @property
+    def live(self) -> Path:
+        """The run as it stands, for `tfrig top`."""
+        return self.work / "live.json"
+
     def log(self, node: str) -> Path:
         return self.logs / f"{node.replace('/', '_').replace(':', '_')}.log"
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from tfrig.common.errors import InputError
 from tfrig.common.record import Result, Role
+from tfrig.common.spec import Jobs
 from tfrig.common.timeline import Sample
 
 BUILT_IN_MODELS = ("softmax", "mlp", "cnn")
@@ -82,6 +83,8 @@ class Nodes(BaseModel):
     gpus: bool = False
     #: None where Compose's service names lead to the nodes.
     addresses: list[Address] | None = None
+    #: For servers that run elsewhere. The trainer probes them, and so learns their addresses.
+    spec: Jobs | None = None
     trainer_host: str | None = None
     trainer_port: int = 0
 

@@ -31,6 +31,12 @@ class Fleet:
         self._closed = False
         self.own_sampler = Sampler(Cgroup() if recorder.result.runtime == "docker" else None)
         self.own = self._start_own_agent()
+
+    def _begin_search(self) -> None:
+        if self.nodes.spec:
+            from tfrig_trainer.probe import probe_cluster  # only such runs pay for importing gRPC
+
+            self.nodes.addresses = probe_cluster(self.nodes.spec)
         for role in ("ps", "worker"):  # apart, so that a slow look-up of one name does not hold up the other
             threading.Thread(target=self._search, args=(role,), daemon=True).start()
 
@@ -40,6 +46,7 @@ class Fleet:
 
     def gather(self, *, every_worker: bool) -> None:
         """Wait for the nodes that the run starts with. Training can begin without all its workers."""
+        self._begin_search()
         deadline = time.monotonic() + GATHER_SECONDS
         while True:
             self._recorder.channel.check_stop()
@@ -128,6 +135,12 @@ class Fleet:
 
     def _lease(self, address: Address) -> Member | None:
         """Take the node. A lease that nobody renews is waited out; one that is renewed ends this run."""
+        if not address.has_agent:
+            from tfrig_trainer.plain_server import PlainMember  # only such runs pay for importing gRPC
+
+            member = PlainMember(address)
+            self._recorder.node(address.name, address.role)
+            return member
         idle_seconds = -1.0
         deadline = time.monotonic() + 2 * LEASE_SECONDS
         while time.monotonic() < deadline:

@@ -53,12 +53,12 @@ class Master:
     """The trainer's own server, which coordinates every session."""
 
     def __init__(self, host: str, port: int) -> None:
-        self._endpoint = endpoint(host, port)
-        self._server = start_server(Launch(cluster={"master": {0: self._endpoint}}, job="master"), port)
+        self.endpoint = endpoint(host, port)
+        self._server = start_server(Launch(cluster={"master": {0: self.endpoint}}, job="master"), port)
 
     def session(self, graph: Any, ps: Sequence[Address], worker: Address | None = None) -> Any:
         jobs = {
-            TRAINER_JOB: [self._endpoint],
+            TRAINER_JOB: [self.endpoint],
             PS_JOB: [endpoint(task.host, task.port) for task in ps],
             WORKER_JOB: [endpoint(worker.host, worker.port)] if worker else [],
         }
@@ -66,7 +66,7 @@ class Master:
         # Soft placement moves only the ops that have no GPU kernel. WorkerSession checks that the GPU is there.
         config = tf.compat.v1.ConfigProto(cluster_def=cluster.as_cluster_def(), allow_soft_placement=True)
         config.experimental.share_session_state_in_clusterspec_propagation = True
-        return tf.compat.v1.Session(f"grpc://{self._endpoint}", graph, config)
+        return tf.compat.v1.Session(f"grpc://{self.endpoint}", graph, config)
 
 
 class StoreSession:

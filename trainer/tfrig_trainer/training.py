@@ -65,6 +65,13 @@ class TrainingRun:
                         losses_since_checkpoint, saved_examples = 0, self._saver.latest.header.examples
                     losses_since_checkpoint += 1
                     self._begin_recovery(loss, losses_since_checkpoint)
+        except TfrigError as error:
+            if self._fleet.nodes.spec and self._recorder.result.setup_seconds is None and error.exit_status == 1:
+                raise TfrigError(
+                    f"{error}\nThe servers must reach each other, and this trainer at {self._master.endpoint}. "
+                    "To choose that address, add it to the spec as the job chief."
+                ) from error
+            raise
         finally:
             self._recorder.end_training()
         self._recorder.begin_phase("evaluation")

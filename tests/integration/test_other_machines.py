@@ -1,0 +1,121 @@
+"""`tfrig server` and `tfrig train --cluster-spec`, on hosts that share no folder and no clock."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from hosts import Hosts, can_make_hosts
+from rig import SCRIPTS, Rig
+from tfrig.common.errors import TfrigError
+from tfrig.common.spec import parse_spec
+from tfrig_trainer.probe import probe_cluster
+
+TASKS = [("ps", 0), ("worker", 0), ("worker", 1)]
+
+
+@pytest.fixture
+def trainer(tmp_path, mnist):
+    return Rig(tmp_path, "elsewhere", uses_docker=False)
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    if not can_make_hosts():
+        pytest.skip("needs iproute2, and user and time namespaces")
+    hosts = Hosts(tmp_path, 3)
+    yield hosts
+    hosts.close()
+
+
+def spec_of(hosts):
+    first, *others = [f"{address}:2500" for address in hosts.addresses]
+    return {"ps": [first], "worker": others}
+
+
+def refusal(trainer, hosts, spec, data):
+    return trainer.tfrig(
+        "train", "--data", data, "--cluster-spec", json.dumps(spec), prefix=hosts.here, status=1
+    ).stderr
+
+
+def test_servers_of_tfrig_serve_plain_clients_and_are_measured(trainer, hosts, small_data, tmp_path):
+    spec = spec_of(hosts)
+    old_form = f"worker|{';'.join(spec['worker'])},ps|{spec['ps'][0]}"
+    flags = [[f"--cluster_spec={old_form}", f"--job_name={job}", f"--task_id={index}"] for job, index in TASKS]
+    logs = [tmp_path / f"{i}.log" for i in range(3)]
+    for ready in [hosts.start(i, logs[i], "is ready", "-m", "tfrig", "server", *flags[i]) for i in range(3)]:
+        ready()
+
+    result = trainer.json(
+        "train", "--data", small_data, "--mode", "sync", "--cluster-spec", old_form, prefix=hosts.here
+    )
+    nodes = {node["name"]: node for node in result["nodes"]}
+    assert (result["runtime"], result["events"]) == ("cluster-spec", []) and result["test_accuracy"] > 0.8
+    assert all(nodes[name]["cpu_seconds"] > 0 for name in ("ps-0", "worker-0", "worker-1"))
+    assert nodes["worker-0"]["examples"] and nodes["worker-1"]["examples"]
+    timeline = json.loads((trainer.runs / "latest" / "timeline.json").read_text())
+    times = [sample[0] for samples in timeline["samples"].values() for sample in samples]
+    assert min(times) >= 0 and max(times) <= timeline["phases"][-1]["end"] + 1
+
+    client = [*hosts.here, sys.executable, SCRIPTS / "plain_client.py", f"grpc://{spec['worker'][0]}"]
+    assert subprocess.run(client, capture_output=True, text=True, timeout=120).stdout == "42\n"
+    assert [log.read_text().count("can run code") for log in logs] == [1, 1, 1]
+
+    said = refusal(trainer, hosts, spec | {"worker": spec["worker"][:1]}, small_data)
+    assert f"ps 0 at {spec['ps'][0]} disagrees about the spec: its own has worker 1 at {spec['worker'][1]}" in said
+
+
+def test_plain_servers_train_two_different_models_in_a_row(trainer, hosts, small_data, tmp_path):
+    spec, script = spec_of(hosts), SCRIPTS / "plain_server.py"
+    arguments = [[script, json.dumps(spec), job, str(index)] for job, index in TASKS]
+    for ready in [hosts.start(i, tmp_path / f"{i}.log", "is ready", *arguments[i]) for i in range(3)]:
+        ready()
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+
+    for model in ("mlp", "softmax"):
+        flags = ["--data", small_data, "--model", model, "--mode", "sync", "--cluster-spec", "spec.json"]
+        result = trainer.json("train", *flags, prefix=hosts.here)
+        workers = [node for node in result["nodes"] if node["role"] == "worker"]
+        assert result["test_accuracy"] > 0.8 and result["findings"] == []
+        assert [(bool(n["examples"]), n["cpu_seconds"], n["cpus"]) for n in workers] == [(True, None, None)] * 2
+
+    said = refusal(trainer, hosts, spec | {"worker": spec["worker"][::-1]}, small_data)
+    assert f"worker 0 at {spec['worker'][1]} disagrees about the spec: it was started as worker 1" in said
+    assert "its own has a worker 1" in refusal(trainer, hosts, spec | {"worker": spec["worker"][:1]}, small_data)
+
+
+def test_each_kind_of_absent_task_is_told_apart(trainer, hosts, small_data, tmp_path):
+    hosts.start(0, tmp_path / "web.log", "Serving", "-u", "-m", "http.server", "2500")()
+    web, idle = spec_of(hosts)["ps"][0], spec_of(hosts)["worker"][0]
+    said = refusal(trainer, hosts, {"worker": [web, idle, "wroker.invalid:2500", "10.77.0.99:2500"]}, small_data)
+    assert f"worker 0 at {web} is listening, but is no TensorFlow server" in said
+    assert f"worker 1 at {idle} has no server" in said
+    assert "worker 2 at wroker.invalid:2500 cannot be found" in said
+    assert "worker 3 at 10.77.0.99:2500 cannot be reached" in said
+
+
+def test_a_server_of_another_tensorflow_version_is_named(monkeypatch):
+    """The server is a stand-in that answers as TensorFlow 2.19 does. The tests above ask real ones."""
+    name = b"/job:worker/replica:0/task:0/device:CPU:0"
+    device = bytes([0x0A, len(name)]) + name + b"\x12\x03CPU"
+
+    def refuse(_, context):
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, "above current version 2129 for TensorFlow 2.19.1.  Please")
+
+    calls = {"GetStatus": lambda *_: bytes([0x0A, len(device)]) + device, "RegisterGraph": refuse}
+    handlers = {call: grpc.unary_unary_rpc_method_handler(answer) for call, answer in calls.items()}
+    server = grpc.server(
+        ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("tensorflow.WorkerService", handlers)]
+    )
+    port = server.add_insecure_port("127.0.0.1:0")
+    monkeypatch.setattr("tfrig_trainer.probe.dial", lambda *_, **__: (_ for _ in ()).throw(TfrigError("no agent")))
+    server.start()
+    try:
+        with pytest.raises(TfrigError, match=rf"worker 0 at 127.0.0.1:{port} runs TensorFlow 2.19.1, and this trainer"):
+            probe_cluster(parse_spec(f"worker|127.0.0.1:{port}").jobs)
+    finally:
+        server.stop(None)

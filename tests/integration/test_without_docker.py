@@ -1,0 +1,53 @@
+"""The local runtime."""
+
+import json
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rig import ENDLESS, Rig, eventually, kernel_cpus
+from tfrig.common.errors import TfrigError
+from tfrig.local.runtime import can_isolate
+
+pytestmark = pytest.mark.skipif(not can_isolate(), reason="needs user namespaces")
+
+
+@pytest.fixture
+def rig(tmp_path, mnist, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine.sock")
+    monkeypatch.setenv("TFRIG_RUNTIME", "auto")
+    rig = Rig(tmp_path, "local", uses_docker=False)
+    yield rig
+    rig.close()
+
+
+def test_with_no_engine_train_says_why_and_runs_local_processes(rig, small_data):
+    done = rig.tfrig("train", "--json", "--data", small_data, "--mode", "sync")
+    result = json.loads(done.stdout)
+    assert done.stderr.startswith("Running the nodes as local processes. The Docker engine is not running")
+    assert result["runtime"] == "local" and result["test_accuracy"] > 0.8
+    workers = [node for node in result["nodes"] if node["role"] == "worker"]
+    assert [(n["examples"] > 0, n["cpu_seconds"] > 0, n["rx_bytes"]) for n in workers] == [(True, True, None)] * 2
+    for command in ("up", "status", "logs", "down"):
+        assert "needs Docker" in rig.tfrig(command, status=1).stderr
+
+
+def test_nodes_are_pinned_and_isolated_and_none_outlives_a_killed_command(rig):
+    command = rig.spawn("train", "--epochs", ENDLESS)
+    processes = psutil.Process(command.pid).children(recursive=True)
+    agents = [process for process in processes if "tfrig_ps" in process.cmdline()]
+    network = Path("/proc/self/ns/net").readlink()
+    assert len(agents) == 3 and all(Path(f"/proc/{p.pid}/ns/net").readlink() != network for p in processes)
+    if len(os.sched_getaffinity(0)) > 1:
+        assert all(len(kernel_cpus(agent.pid)) < len(os.sched_getaffinity(0)) for agent in agents[1:])
+    command.kill()
+    command.communicate(timeout=60)
+    eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in processes), "them to end", 30)
+
+
+def test_without_a_private_network_only_an_explicit_request_runs(rig, small_data, monkeypatch):
+    monkeypatch.setattr("tfrig.local.runtime.can_isolate", lambda: False)
+    with pytest.raises(TfrigError, match="TFRIG_RUNTIME=local"):
+        rig.cluster().train(data=small_data)
