@@ -44,7 +44,7 @@ _STYLE: Any = {
 _STYLE_LOCK = threading.Lock()  # matplotlib's settings are global, and runs end in threads of their own
 
 # Lengths are in the SVG's units, which are about a pixel each.
-CHARACTER, NUMBERS, STRIP, LABEL, AXIS, MARGIN = 7, 14, 18, 24, 26, 14
+CHARACTER, NUMBERS, STRIP, LABEL, AXIS, MARGIN = 7, 14, 18, 24, 26, 24
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ def resample(samples: Sequence[Sample], field: str) -> Series | None:
     edges = np.linspace(seconds[0], seconds[-1], steps + 1)
 
     def per_step(parts: Floats) -> Floats:
-        return np.diff(np.interp(edges, seconds, np.append(0, np.cumsum(parts * measured))))
+        totals: Floats = np.interp(edges, seconds, np.append(0, np.cumsum(parts * measured)))
+        return totals[1:] - totals[:-1]
 
     covered = per_step(intervals)
     means = per_step(amounts) / np.where(covered > 1e-9, covered, np.nan)
