@@ -150,3 +150,26 @@ class Rig:
         if self.docker:
             self.cluster().down()
         shutil.rmtree(self.cluster()._project.state)
+
+
+def await_event(run, kind, node, count=1):
+    """Wait until a run that is going on has recorded this event, and return when that was."""
+
+    def times():
+        live = run._live.result
+        found = [event.seconds for event in live.events if (event.kind, event.node) == (kind, node)]
+        assert len(found) >= count or not run._ended.is_set(), f"the run ended: {live.error} {live.events}"
+        return found[count - 1 :]
+
+    return eventually(times, f"{kind} on {node}")[0]
+
+
+def await_work(run, node):
+    """Wait until this worker has got more examples into the weights."""
+
+    def examples():
+        assert not run._ended.is_set(), f"the run ended: {run._live.result.error}"
+        return next((found.examples or 0 for found in run._live.result.nodes if found.name == node), 0)
+
+    before = examples()
+    eventually(lambda: examples() > before, f"{node} to do some work")

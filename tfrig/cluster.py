@@ -10,6 +10,7 @@ from tfrig.common.job import Job
 from tfrig.common.record import Result
 from tfrig.common.spec import as_strings
 from tfrig.compose_file import find_compose_file
+from tfrig.containers.faults import apply_fault
 from tfrig.containers.stack import Stack
 from tfrig.project import Project
 from tfrig.remote import SpecRuntime, read_spec
@@ -43,6 +44,7 @@ class Cluster:
         self._file = find_compose_file(Path(file) if file else None)
         self._runs = Path(runs).resolve()
         self._shape = Shape(workers, ps, cpus, gpus)
+        self._latest_run: Run | None = None
 
     def up(self, *, workers: int | None = None, ps: int | None = None) -> None:
         """Start or resize the containers, also during a run, and wait until each answers. Needs Docker."""
@@ -52,6 +54,10 @@ class Cluster:
     def down(self) -> None:
         """Remove the containers. A run that is going on saves first. Needs Docker."""
         self._stack().down()
+
+    def fault(self, kind: str, node: str) -> None:
+        """Inject or clear a fault, as ``tfrig fault`` does: kill, pause, disconnect, slow or clear. Needs Docker."""
+        apply_fault(self._stack(), kind, node)
 
     def train(
         self,
@@ -121,7 +127,8 @@ class Cluster:
                 config["cluster_spec"] = as_strings(nodes.spec)
             job = Job(result=Result(id=folder.path.name, runtime=runtime.name, config=config), nodes=nodes)
             plan.lay_out(job, folder, prepared.code)
-            return Run(job, folder, runtime, release)
+            self._latest_run = Run(job, folder, runtime, release)
+            return self._latest_run
         except BaseException:
             release()
             raise

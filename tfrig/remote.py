@@ -4,7 +4,6 @@ import codecs
 import os
 import socket
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 from tfrig.common.errors import InputError, TfrigError
@@ -17,6 +16,7 @@ from tfrig.console import say
 from tfrig.cpu_plan import allowed_cpus
 from tfrig.local.python import tensorflow_environment
 from tfrig.local.runtime import Supervised
+from tfrig.paths import user_path
 from tfrig.runtime import Needs, Prepared
 from tfrig.shape import Shape
 
@@ -25,7 +25,7 @@ def read_spec(argument: str) -> ClusterSpec:
     """A spec, or the path of a file that holds one."""
     if "|" in argument or "{" in argument or not argument.strip():
         return parse_spec(argument)
-    path = Path(argument).expanduser()
+    path = user_path(argument)
     if not path.is_file():
         raise InputError(f"{argument!r} is no file and no spec. Give JSON, or the form 'worker|a:2500,ps|b:2222'.")
     with path.open("rb") as file:

@@ -1,5 +1,6 @@
 """A run that has been started: following its trainer, stopping it, and completing its folder."""
 
+import math
 import shutil
 import threading
 import time
@@ -13,6 +14,7 @@ from tfrig.common.folder import RunFolder, write_json
 from tfrig.common.job import Job, Live, Message
 from tfrig.common.record import Result
 from tfrig.console import say
+from tfrig.explain import explain, write_report
 from tfrig.runs import mark_latest
 from tfrig.runtime import Runtime
 from tfrig.tables import node_table
@@ -32,7 +34,7 @@ class Run:
         self._on_end = on_end
         self._live = Live(result=job.result)
         self._exit_status: int | None = None
-        self._heard_at = time.monotonic()
+        self._silent_seconds = 0
         self._stop_by: float | None = None
         self._trainer_gone = threading.Event()
         self._ended = threading.Event()
@@ -86,7 +88,8 @@ class Run:
         threading.Thread(target=self._read, daemon=True).start()
         try:
             while not self._trainer_gone.wait(1):
-                if time.monotonic() > (self._stop_by or self._heard_at + SILENCE_SECONDS):
+                self._silent_seconds += 1  # counted, not read off a clock, which also runs while we are suspended
+                if self._silent_seconds > SILENCE_SECONDS or time.monotonic() > (self._stop_by or math.inf):
                     self._runtime.kill_trainer()
                     self._process.kill()
                 elif not self._stop_by:
@@ -102,7 +105,7 @@ class Run:
         assert self._process.stdout is not None
         with self._process:
             for line in self._process.stdout:
-                self._heard_at = time.monotonic()
+                self._silent_seconds = 0
                 try:
                     message = Message.model_validate_json(line)
                 except ValueError:
@@ -128,7 +131,9 @@ class Run:
         if self._exit_status is None:
             self._explain_sudden_end(result)
         shutil.rmtree(self._folder.work, ignore_errors=True)
+        explained = explain(self._folder, result)
         write_json(self._folder.result, result, indent=2)
+        write_report(self._folder.report, [explained])
 
     def _explain_sudden_end(self, result: Result) -> None:
         if self._stop_by:

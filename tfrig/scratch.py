@@ -21,6 +21,8 @@ def scratch_cluster(purpose: str, runs: Path, workers: int = 2, ps: int = 1) -> 
     try:
         yield cluster
     finally:
+        if cluster._latest_run:
+            cluster._latest_run.stop()
         with suppress(NoEngine, InputError):  # it had no containers
             cluster.down()
         shutil.rmtree(state, ignore_errors=True)

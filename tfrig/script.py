@@ -1,6 +1,7 @@
 """Checking a request to run a user's script, before any node is touched, and describing it for the trainer."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import Job, Script
+from tfrig.paths import user_path
 from tfrig.runtime import Mount, Needs
 
 PLACES = ("chief", "workers", "all", "single")
@@ -69,11 +71,19 @@ class ScriptPlan:
         }
 
 
+def parse_variable(text: str) -> tuple[str, str]:
+    """NAME=VALUE, or NAME alone for its value here."""
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise InputError(f"-e {name} has no value, and is not set here. Write -e {name}=VALUE.")
+    return name, value if equals else os.environ[name]
+
+
 def parse_volume(text: str) -> Mount:
     """SOURCE[:TARGET][:ro|rw], as for Docker. Without a target, the nodes see it at the same path."""
     parts = text.split(":")
     mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "rw"
-    source = Path(parts[0]).expanduser().resolve()
+    source = user_path(parts[0]).resolve()
     target = parts[1] if len(parts) > 1 else str(source)
     if len(parts) > 2 or not parts[0] or not PurePosixPath(target).is_absolute() or target == "/":
         raise InputError(f"{text!r} is not a volume. Write -v SOURCE:/TARGET, with :ro if it is only to be read.")

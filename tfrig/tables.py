@@ -1,11 +1,14 @@
 """Results as text."""
 
+import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from tfrig.common.cpuset import format_cpus
 from tfrig.common.record import Result
 
 UNKNOWN = "-"
+_INDENTED: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "  ", "break_on_hyphens": False}
 
 
 def format_bytes(size: float | None) -> str:
@@ -75,3 +78,36 @@ def headline(result: Result) -> str:
     if result.script_exit_code is not None:
         parts.append(f"the script's exit status was {result.script_exit_code}")
     return result.status.capitalize() + (": " + ", ".join(parts) if parts else "") + "."
+
+
+def findings_text(result: Result) -> str:
+    blocks = []
+    for finding in result.findings:
+        sentences = (textwrap.fill(text, 100, **_INDENTED) for text in (finding.evidence, finding.advice))
+        blocks.append("\n".join([f"{finding.code} on {finding.node}", *sentences]))
+    return "\n".join(blocks) or "No findings."
+
+
+def summary(result: Result) -> str:
+    return f"{node_table(result)}\n\n{headline(result)}\n{findings_text(result)}"
+
+
+def comparison(runs: Sequence[tuple[str, Result]]) -> str:
+    """Named runs side by side."""
+
+    def column(result: Result) -> list[str]:
+        work = [amount or 0 for amount in work_by_worker(result).values()]
+        return [
+            result.status,
+            format_number(result.train_seconds, ".1f"),
+            format_number(result.examples_per_second),
+            format_number(result.test_accuracy, ".2%"),
+            "/".join(f"{100 * amount / sum(work):.0f}" for amount in work) if sum(work) else UNKNOWN,
+            ", ".join(dict.fromkeys(finding.code for finding in result.findings)) or "none",
+        ]
+
+    labels = ("status", "seconds", "examples/s", "test accuracy", "workers' shares, %", "findings")
+    rows = [
+        row for row in zip(labels, *(column(result) for _, result in runs), strict=True) if set(row[1:]) != {UNKNOWN}
+    ]
+    return table(["", *(name for name, _ in runs)], rows)

@@ -1,10 +1,14 @@
 """The locked wheels of the images, downloaded on the host so that a build needs no network."""
 
 import hashlib
+import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from tfrig.common.errors import InputError, TfrigError
 from tfrig.paths import ASSETS, cache_folder
@@ -58,6 +62,22 @@ def download_wheels(lock: Path, platform: Platform) -> list[Path]:
         purpose=f"download the wheels for Python {platform.python_version} on {platform.machine}",
     )
     return sorted(folder.glob("*.whl"))
+
+
+def cached_packages(name: str, inputs: bytes, fill: Callable[[Path], None]) -> Path:
+    """A folder of packages that ``fill`` installs once. It is there whole or not at all."""
+    folder = cache_folder("packages") / f"{name}-{hashlib.sha256(inputs).hexdigest()[:12]}"
+    try:
+        with FileLock(f"{folder}.lock", timeout=PIP_TIMEOUT_SECONDS):
+            if not folder.exists():
+                partial = folder.with_suffix(".partial")
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                fill(partial)
+                partial.rename(folder)
+    except Timeout:
+        raise TfrigError(f"Another tfrig command has been installing {name} for an hour. Stop it.") from None
+    return folder
 
 
 def run_pip(*arguments: str | Path, purpose: str) -> None:

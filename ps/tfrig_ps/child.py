@@ -21,7 +21,7 @@ _forks = multiprocessing.get_context("forkserver")
 
 def preload_tensorflow() -> None:
     """Start a helper that imports TensorFlow and runs no op. A server forked from it starts at once."""
-    _forks.set_forkserver_preload(["tensorflow", server.__name__])
+    _forks.set_forkserver_preload(["tfrig_ps.preload", server.__name__])
     first = _forks.Process(target=os.getpid)
     first.start()
     first.join()

@@ -2,6 +2,7 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -55,11 +56,12 @@ def docker_rig(needs_docker, rig):
 
 
 @pytest.fixture
-def own_rig(needs_docker, tmp_path, mnist):
+def own_rig(needs_docker, mnist):
     """For a test that starts from nothing, or leaves the cluster unfit for others."""
-    rig = Rig(tmp_path, "own", uses_docker=True)
-    yield rig
-    rig.close()
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own folders are closed to other users
+        rig = Rig(Path(folder), "own", uses_docker=True)
+        yield rig
+        rig.close()
 
 
 @pytest.fixture(scope="session")

@@ -40,6 +40,8 @@ def test_the_balance_checks_fail_when_one_worker_gets_no_work(rig):
         assert_even(used)
     with pytest.raises(AssertionError, match=r"(?s)uneven.*CPU s"):
         assert_balanced(run.wait())
+    first, second = used
+    assert [(f.code, f.node) for f in run.wait().findings] == [("not-distributed", first), ("idle-worker", second)]
 
 
 def test_a_third_worker_gets_work_after_scale_is_edited(docker_rig):
@@ -54,3 +56,6 @@ def test_a_third_worker_gets_work_after_scale_is_edited(docker_rig):
     assert len(used) == 3
     assert_even(used)
     assert_balanced(run.wait())
+    workers = [node.cpus for node in run.wait().nodes if node.role == "worker"]
+    shared = len({cpu for cpus in workers for cpu in cpus}) < sum(map(len, workers))
+    assert [finding.code for finding in run.wait().findings] == (["shared-cores"] if shared else [])

@@ -96,7 +96,7 @@ def test_for_a_gpu_worker_the_steps_and_the_model_are_placed_on_the_gpu():
     data = examples.Examples(np.zeros((4, 28, 28), np.uint8), np.arange(4, dtype=np.int32), 1 / 255)
     recipe = models.built_in_recipe(TrainSettings(), data, data)
     shards = layout.Layout(recipe.model.get_weights(), 1)
-    graph = graphs.WorkerGraph(graphs.Names(shards, False), step.trace_step(recipe, data, shards, 2), gpu=True).graph
+    graph = graphs.WorkerGraph(graphs.Names(shards, False), step.trace_step(recipe, shards, 2), gpu=True).graph
     variables = {
         (str(op.get_attr("dtype").name), op.device) for op in graph.get_operations() if op.name.startswith("local_")
     }

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tfrig import __version__
-from tfrig.cli import cluster_commands, run_commands, study_commands
+from tfrig.cli import cluster_commands, run_commands, study_commands, view_commands
 from tfrig.cli.options import File, ProjectName
 from tfrig.common.errors import TfrigError
 from tfrig.console import say
@@ -17,9 +17,13 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 COMMANDS = (
     cluster_commands.up,
     run_commands.train,
+    run_commands.run,
+    view_commands.report,
+    view_commands.top,
     cluster_commands.status,
     cluster_commands.logs,
     cluster_commands.down,
+    cluster_commands.fault,
     cluster_commands.server,
     study_commands.bench,
 )

@@ -2,11 +2,12 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from tfrig.cli.options import Cpus, File, Gpus, Json, ProjectName, Ps, Workers, json_output
 from tfrig.cluster import Cluster
 from tfrig.common.cpuset import format_cpus
+from tfrig.containers.faults import apply_fault
 from tfrig.containers.status import ClusterStatus, read_status
 from tfrig.remote import serve
 from tfrig.tables import UNKNOWN, table
@@ -50,6 +51,16 @@ def down(project: ProjectName = None, file: File = None) -> None:
     """Remove the cluster. A run that is going on saves first, and all runs are kept."""
     stack = Cluster(project, file=file)._stack()
     print(f"The cluster {stack.project.name} is {'removed' if stack.down() else 'down already'}.")
+
+
+def fault(
+    kind: Annotated[str, Argument(metavar="kill|pause|disconnect|slow|clear")],
+    node: Annotated[str, Argument(help="Its name in `tfrig status`, or for short worker-2, ps-1 or trainer.")],
+    project: ProjectName = None,
+    file: File = None,
+) -> None:
+    """Inject a fault into one of this cluster's nodes, or clear all that it has."""
+    print(apply_fault(Cluster(project, file=file)._stack(), kind, node))
 
 
 def server(

@@ -1,21 +1,30 @@
 """The commands that start a run."""
 
 import os
+import threading
+from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from tfrig.cli.options import Cpus, File, Gpus, Json, ProjectName, Ps, Workers, json_output
 from tfrig.cluster import Cluster
+from tfrig.common.errors import InputError
 from tfrig.common.record import Result
 from tfrig.console import say
+from tfrig.findings import RULES
 from tfrig.progress import show_progress
 from tfrig.run import Run
-from tfrig.tables import headline, node_table
+from tfrig.script import parse_variable
+from tfrig.tables import summary
+
+FailOn = Annotated[
+    list[str] | None, Option(metavar="CODE", help="Exit with status 1 on this finding. Can be repeated.")
+]
 
 
 def train(
-    model: Annotated[str | None, Option(metavar="NAME", help="softmax, mlp or cnn. [default: mlp]")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="softmax, mlp, cnn or FILE.py. [default: mlp]")] = None,
     data: Annotated[
         str | None,
         Option(metavar="PATH", help="An IDX folder, .npz or CSV. [default: $TFRIG_DATA, else MNIST]"),
@@ -39,12 +48,14 @@ def train(
     ps: Ps = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
+    fail_on: FailOn = None,
     json: Json = False,
     project: ProjectName = None,
     file: File = None,
 ) -> None:
     """Train a model on the cluster, which is brought up first if it is down."""
     cluster = Cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
+    codes = _finding_codes(fail_on)
     with json_output(json) as emit:
         run = cluster.train(
             model=model,
@@ -60,18 +71,58 @@ def train(
         )
         result = _follow(run)
         emit(result)
-    raise Exit(_exit_status(run, result))
+    raise Exit(_exit_status(run, result, codes))
 
 
-def _follow(run: Run) -> Result:
+def run(
+    script: Path,
+    arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="For the script.")] = None,
+    on: Annotated[str, Option(metavar="chief|workers|all|single", help="Where the script runs.")] = "chief",
+    keras: Annotated[int, Option(metavar="2|3", help="2 makes tf.keras stand for tf_keras.")] = 3,
+    env: Annotated[
+        list[str] | None, Option("--env", "-e", metavar="NAME[=VALUE]", help="A variable for every node.")
+    ] = None,
+    volume: Annotated[
+        list[str] | None, Option("--volume", "-v", metavar="SOURCE[:TARGET][:ro]", help="A mount for every node.")
+    ] = None,
+    requirements: Annotated[Path | None, Option(metavar="FILE", help="Further packages, as for pip.")] = None,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="Fail if the script runs longer.")] = None,
+    workers: Workers = None,
+    ps: Ps = None,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+    fail_on: FailOn = None,
+    json: Json = False,
+    project: ProjectName = None,
+    file: File = None,
+) -> None:
+    """Run your own script on the cluster, with the right TF_CONFIG."""
+    cluster = Cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
+    codes = _finding_codes(fail_on)
+    with json_output(json) as emit:
+        started = cluster.run(
+            script,
+            *arguments or (),
+            on=on,
+            keras=keras,
+            env=dict(map(parse_variable, env or ())),
+            volumes=volume or (),
+            requirements=requirements,
+            timeout_seconds=timeout,
+        )
+        result = _follow(started, with_progress=False)
+        emit(result)
+    raise Exit(_exit_status(started, result, codes))
+
+
+def _follow(run: Run, with_progress: bool = True) -> Result:
     try:
-        show_progress(run)
+        show_progress(run) if with_progress else run.wait(threading.TIMEOUT_MAX)  # the run has its own deadlines
     except KeyboardInterrupt:
         say("Saving and stopping.")
     result = run.stop()
-    if result.examples or not result.error:
-        print(f"\n{node_table(result)}\n\n{headline(result)}")
-        print(f"The run is in {os.path.relpath(run.folder)}.", flush=True)
+    if result.train_seconds or not result.error:
+        print(f"\n{summary(result)}\nThe run and its report.html are in {os.path.relpath(run.folder)}.", flush=True)
     if result.error:
         say(result.error)
     if result.status != "finished" and result.examples:
@@ -79,5 +130,16 @@ def _follow(run: Run) -> Result:
     return result
 
 
-def _exit_status(run: Run, result: Result) -> int:
-    return {"finished": 0, "interrupted": 130}.get(result.status, run._exit_status or 1)
+def _finding_codes(flags: list[str] | None) -> set[str]:
+    codes = {code.strip() for flag in flags or () for code in flag.split(",")}
+    if unknown := codes - RULES.keys():
+        raise InputError(f"--fail-on names {min(unknown)!r}, which is no finding. Choose among {', '.join(RULES)}.")
+    return codes
+
+
+def _exit_status(run: Run, result: Result, fail_on: set[str]) -> int:
+    if result.status != "finished":
+        return 130 if result.status == "interrupted" else run._exit_status or 1
+    if found := fail_on & {finding.code for finding in result.findings}:
+        say(f"Failing because of --fail-on: {', '.join(sorted(found))}.")
+    return 1 if found else 0

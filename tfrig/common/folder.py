@@ -35,6 +35,10 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

@@ -47,9 +47,8 @@ class Training(BaseModel):
     settings: TrainSettings
     data_sha256: str
     data_scale: float
-    #: The user's model file and, for build_dataset(), their data, as the trainer and the workers see them.
-    model_file: str | None = None
-    stream_path: str | None = None
+    model_file: str | None = None  # the user's, as the trainer sees it
+    streams: bool = False  # whether the data comes from its build_dataset()
     resume: bool = False
 
 

@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import io
 import marshal
+import os
 import re
 import sys
 import tarfile
@@ -22,6 +23,7 @@ from tfrig.common.errors import InputError, TfrigError
 from tfrig.console import say
 from tfrig.containers.base_image import ENGINE_ERRORS, find_base, has_image, within
 from tfrig.paths import ASSETS, cache_folder
+from tfrig.requirements import install_requirements, requirements_key
 from tfrig.wheels import PIP_TIMEOUT_SECONDS, Platform, download_wheels, lock_file
 
 BUILD_TIMEOUT_SECONDS = 1800
@@ -81,7 +83,7 @@ def ensure_images(client: docker.DockerClient, *, cuda: bool) -> Images:
         return [recipe for recipe in recipes if not has_image(client, recipe.tag)]
 
     def build(recipe: _Recipe, wheels: Sequence[Path] = ()) -> None:
-        _build(client, recipe, wheels)
+        _build(client, recipe, {f"wheels/{wheel.name}": wheel for wheel in wheels})
         if not cuda:
             client.api.tag(recipe.tag, recipe.repository, "latest")
 
@@ -188,29 +190,29 @@ def _byte_code(files: Mapping[str, bytes]) -> dict[str, bytes]:
     return compiled
 
 
-def _write_context(context: IO[bytes], files: Mapping[str, bytes], wheels: Sequence[Path]) -> None:
+def _write_context(context: IO[bytes], files: Mapping[str, bytes], large: Mapping[str, Path]) -> None:
     with tarfile.open(fileobj=context, mode="w") as archive:
 
-        def add(name: str, size: int, content: IO[bytes]) -> None:
-            entry = tarfile.TarInfo(name)  # Root's, mode 644, whatever the file on the host has.
-            entry.size = size
+        def add(name: str, size: int, content: IO[bytes], executable: bool = False) -> None:
+            entry = tarfile.TarInfo(name)  # Root's and readable by all, whatever the file on the host is.
+            entry.size, entry.mode = size, 0o755 if executable else 0o644
             archive.addfile(entry, content)
 
         for name, content in sorted({**files, **_byte_code(files)}.items()):
             add(name, len(content), io.BytesIO(content))
-        for wheel in wheels:
-            with wheel.open("rb") as stream:
-                add(f"wheels/{wheel.name}", wheel.stat().st_size, stream)
+        for name, path in large.items():
+            with path.open("rb") as stream:
+                add(name, path.stat().st_size, stream, executable=os.access(path, os.X_OK))
     context.seek(0)
 
 
-def _build(client: docker.DockerClient, recipe: _Recipe, wheels: Sequence[Path]) -> None:
+def _build(client: docker.DockerClient, recipe: _Recipe, large: Mapping[str, Path]) -> None:
     output: list[str] = []
 
     def build() -> None:
         # In the cache, since /tmp is often in memory and the CUDA wheels are large.
         with tempfile.TemporaryFile(dir=cache_folder()) as context:
-            _write_context(context, recipe.files, wheels)
+            _write_context(context, recipe.files, large)
             for event in client.api.build(
                 fileobj=context,
                 custom_context=True,
@@ -251,4 +253,16 @@ def _wheel_stage_ids(output: str) -> list[str]:
 
 
 def with_requirements(client: docker.DockerClient, images: Images, file: Path, *, cuda: bool) -> Images:
-    raise NotImplementedError
+    """The same images with a layer of the user's packages on top."""
+    # /opt/tfrig is on the import path already, which saves a build step.
+    files = {"Dockerfile": b"ARG IMAGE\nFROM ${IMAGE}\nCOPY packages /opt/tfrig\n", "key": requirements_key(file)}
+    node = _Recipe("tfrig-node", "IMAGE", images.node, files)
+    trainer = _Recipe("tfrig-trainer", "IMAGE", images.trainer, files)
+    if absent := [recipe for recipe in (node, trainer) if not has_image(client, recipe.tag)]:
+        lock = lock_file(client.version()["Arch"], cuda=cuda)
+        folder = install_requirements(file, lock, _platform_of(client, images.node))
+        packages = {f"packages/{path.relative_to(folder)}": path for path in folder.rglob("*") if path.is_file()}
+        say(f"Adding a layer with the packages of {file.name}")
+        with _build_lock(), ThreadPoolExecutor() as pool:
+            list(pool.map(lambda recipe: _build(client, recipe, packages), absent))
+    return Images(images.tensorflow, node.tag, trainer.tag)

@@ -96,7 +96,9 @@ class LocalRuntime(Supervised):
         plan = plan_cpus(pool, workers, ps)
         gpus = ",".join(gpu.uuid for gpu in select_gpus(shape.gpus, os.environ, list_gpus())) if shape.gpus else ""
         self._choose_isolation()
-        self.environment = tensorflow_environment(cuda=bool(gpus)) | {"CUDA_VISIBLE_DEVICES": ""}
+        self.environment = tensorflow_environment(cuda=bool(gpus), requirements=needs.requirements) | {
+            "CUDA_VISIBLE_DEVICES": ""
+        }
 
         nodes = Nodes(trainer_name=f"{self._project.name}-trainer", workers=0, ps=0, gpus=bool(gpus), addresses=[])
         with_gpus = {"CUDA_VISIBLE_DEVICES": gpus}

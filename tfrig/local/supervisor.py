@@ -13,8 +13,9 @@ from contextlib import suppress
 import psutil
 from pydantic import BaseModel
 
-#: How long the trainer has to save after the host command was killed.
-GRACE_SECONDS = 1.5
+#: How long the trainer has to save after the host command was killed. It usually takes under a second. With long
+#: chunks it takes more, and then the last periodic checkpoint has to do: nothing is to outlive the command.
+GRACE_SECONDS = 4.0
 _PR_SET_CHILD_SUBREAPER = 36
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
 

@@ -1,6 +1,8 @@
 """Carry out the job in a run's folder. The host starts this; see channel.py for how they talk."""
 
+import gc
 import os
+import shutil
 import sys
 import traceback
 from pathlib import Path
@@ -24,8 +26,11 @@ def train(job: Job, fleet: Fleet, recorder: Recorder) -> None:
     servers = Servers(job.nodes.gpus, job.training.model_file is None, fleet.alive("ps") + fleet.alive("worker"))
     os.environ.update(thread_environment(fleet.own_sampler.allowed_cpus()), CUDA_VISIBLE_DEVICES="-1")
     # Only now is TensorFlow imported, which takes seconds that the nodes use to start their servers.
+    gc.disable()
     from tfrig_trainer.training import TrainingRun
 
+    gc.freeze()  # a full collection of TensorFlow's objects would stall the loop for a tenth of a second
+    gc.enable()
     TrainingRun(job.training, fleet, servers, recorder).run()
 
 
@@ -56,7 +61,9 @@ def main() -> None:
         log = folder.log(job.nodes.trainer_name).relative_to(folder.path)
         result.error, exit_status = f"The trainer failed with {type(error).__name__}: {summary} See {log}.", 1
     fleet.close()
-    channel.end(recorder.close(), exit_status)
+    live = recorder.close()
+    shutil.rmtree(folder.work, ignore_errors=True)  # here too, since the host may have been killed
+    channel.end(live, exit_status)
     os._exit(exit_status)  # TensorFlow's server cannot be shut down, and calls to lost nodes may never return
 
 

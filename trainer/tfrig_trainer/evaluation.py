@@ -7,47 +7,55 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tfrig.common.checkpoint import Arrays
 from tfrig.common.errors import TfrigError
 from tfrig.common.folder import replacing
 from tfrig_trainer.examples import Examples
+from tfrig_trainer.models import Recipe
 from tfrig_trainer.recorder import Recorder
-from tfrig_trainer.step import scaled
+from tfrig_trainer.step import scaled, targets
 
-BATCH_SIZE = 500
+#: Large batches are quicker, and their activations must still fit in memory.
+BATCH_BYTES = 1 << 19
+MAX_BATCH_SIZE = 1000
 
 
-def evaluate_and_save(model: Any, weights: Arrays, test: Examples, recorder: Recorder) -> None:
-    result = recorder.result
-    model.set_weights(weights)
-    result.weights_sha256 = hashlib.sha256(b"".join(weight.tobytes() for weight in weights)).hexdigest()
+def evaluate_and_save(recipe: Recipe, weights: Arrays, recorder: Recorder) -> None:
+    recipe.model.set_weights(weights)
+    recorder.result.weights_sha256 = hashlib.sha256(b"".join(weight.tobytes() for weight in weights)).hexdigest()
+    _save(recipe.model, recorder.folder.model)
+    if recipe.test:
+        _evaluate(recipe, recipe.test, recorder)
 
-    model.reset_metrics()
-    correct: int | None = 0 if test.has_classes else None
-    loss_sum = 0.0
-    for start in range(0, len(test), BATCH_SIZE):
-        x, y = (np.array(array[start : start + BATCH_SIZE]) for array in (test.x, test.y))
-        x = scaled(x, test.scale)
-        outputs = model(x, training=False)
-        loss_sum += float(model.compute_loss(x, y, outputs, training=False)) * len(y)
-        metrics = model.compute_metrics(x, y, outputs)
-        predicted = _classes(np.asarray(outputs), test)
-        correct = None if correct is None or predicted is None else correct + int((predicted == y.ravel()).sum())
-    scalars = {name: float(value) for name, value in metrics.items() if np.ndim(value) == 0}
-    scalars["loss"] = loss_sum / len(test)
-    result.test_metrics = {name: value for name, value in scalars.items() if np.isfinite(value)}
-    result.test_accuracy = None if correct is None else correct / len(test)
 
+def _save(model: Any, path: Path) -> None:
     try:
-        with tempfile.TemporaryDirectory() as scratch, replacing(recorder.folder.model) as file:
-            model.save(saved := Path(scratch, "model.keras"))
+        with tempfile.TemporaryDirectory() as scratch, replacing(path) as file:
+            model.save(saved := Path(scratch, path.name))
             with saved.open("rb") as source:
                 shutil.copyfileobj(source, file)
     except OSError as error:
         raise TfrigError(f"model.keras could not be written: {error.strerror}. Free some space.") from error
 
 
-def _classes(outputs: Any, test: Examples) -> Any:
-    """The classes that the outputs stand for, or None if they are not scores of classes."""
-    return outputs.argmax(axis=1) if outputs.ndim == 2 and outputs.shape[1] > 1 else None
+def _evaluate(recipe: Recipe, test: Examples, recorder: Recorder) -> None:
+    model, count, loss_sum, correct = recipe.model, 0, 0.0, []
+    model.reset_metrics()
+    for stored, y in test.batches(min(MAX_BATCH_SIZE, 1 + BATCH_BYTES // test.x[:1].nbytes)):
+        recorder.channel.check_stop()
+        x, wanted = tf.convert_to_tensor(scaled(stored, test.scale)), targets(y, recipe)
+        outputs = model(x, training=False)
+        count += len(y)
+        if model.loss or model.losses:
+            loss_sum += float(model.compute_loss(x, wanted, outputs, training=False)) * len(y)
+        metrics = model.compute_metrics(x, wanted, outputs)
+        if test.has_classes and tf.is_tensor(outputs) and outputs.shape.rank == 2 and outputs.shape[1] > 1:
+            correct.append(int((outputs.numpy().argmax(axis=1) == y.ravel()).sum()))
+    scalars = {name: float(value) for name, value in metrics.items() if np.ndim(value) == 0}
+    scalars["loss"] = loss_sum / count if model.loss or model.losses else np.nan
+    recorder.result.test_metrics = {name: value for name, value in scalars.items() if np.isfinite(value)}
+    # Where the outputs are not scores of classes, only the model's own metric can say what is right.
+    own = [scalars[name] for name in ("accuracy", "acc", "binary_accuracy", "categorical_accuracy") if name in scalars]
+    recorder.result.test_accuracy = sum(correct) / count if correct else next(iter(own), None)

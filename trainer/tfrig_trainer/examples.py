@@ -1,6 +1,7 @@
 """The data that the host has checked and left in the run's folder."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder
+from tfrig_trainer.ledger import Chunk, permutation
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,13 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.x)
+
+    def indexes(self, seed: int, chunk: Chunk) -> NDArray[np.int32]:
+        return permutation(seed, chunk.epoch, len(self))[chunk.start : chunk.stop]
+
+    def batches(self, size: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        for start in range(0, len(self), size):
+            yield np.array(self.x[start : start + size]), np.array(self.y[start : start + size])
 
     @property
     def has_classes(self) -> bool:

@@ -1,5 +1,6 @@
 """Finding the nodes, and knowing which of them are alive."""
 
+import ipaddress
 import socket
 import threading
 import time
@@ -63,18 +64,23 @@ class Fleet:
             f"within {GATHER_SECONDS:.0f} s ({', '.join(m.address.name for m in ps + workers) or 'none'})."
         )
         if every_worker or not workers or len(ps) < self.nodes.ps:
-            raise TfrigError(f"{found} See `tfrig status` and `tfrig logs` for the others.")
+            raise TfrigError(f"{found} Check that the others are running.")
         self._recorder.event("worker-late", None, f"{found} The others can join later.")
 
     def own_host(self) -> str:
         """The address at which the nodes reach this trainer."""
         if self.nodes.trainer_host:
             return self.nodes.trainer_host
-        peer = (self.alive("ps") + self.alive("worker"))[0].address
-        family, _, _, _, where = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as route:
-            route.connect(where)  # sends nothing: it only picks the interface
-            return str(route.getsockname()[0])
+        hosts = []
+        for peer in (member.address for member in self.alive("ps") + self.alive("worker")):
+            family, _, _, _, where = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, socket.SOCK_DGRAM) as route:
+                route.connect(where)  # sends nothing: it only picks the interface
+                hosts.append(str(route.getsockname()[0]))
+        if not hosts:
+            raise TfrigError("Every node was lost before the run began. Start them again.")
+        # A task on this same machine may be reached over loopback, which is no use to the others.
+        return min(hosts, key=lambda host: ipaddress.ip_address(host).is_loopback)
 
     def own_port(self) -> int:
         """A port for a server in this trainer."""

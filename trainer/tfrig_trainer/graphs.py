@@ -17,6 +17,7 @@ import tensorflow as tf
 from tfrig.common.errors import InputError
 from tfrig_trainer.layout import Layout
 from tfrig_trainer.step import Step
+from tfrig_trainer.stream import Stream
 
 # Job names that no user's cluster has: a server takes on a client's cluster only under a name new to it.
 TRAINER_JOB, PS_JOB, WORKER_JOB = "tfrig_trainer", "tfrig_ps", "tfrig_worker"
@@ -116,8 +117,15 @@ class WorkerGraph:
         self.graph = tf.Graph()
         with self.graph.as_default(), tf.device(WORKER_CPU):
             handles = self._declare(step)
+            if isinstance(step.train, Stream):
+                layout = step.train.batch_layout()
+                handles[id(step.iterator)] = ops.IteratorV2(shared_name="stream", container=names.container, **layout)
+                self.skipped = placeholder(tf.int64, [])
+                batches = tf.data.experimental.to_variant(step.train.endless(self.skipped, step.batch_size))
+                self.open_stream = ops.MakeIterator(dataset=batches, iterator=handles[id(step.iterator)])
             self._build_chunk(step, [self._captured(tensor, handles) for tensor in step.function.captured_inputs])
             self.clear = tf.group(_destroy(list(handles.values())))
+        _refuse_python_ops(self.graph)
 
     def _declare(self, step: Step) -> dict[int, Any]:
         """Give each variable of the traced model a twin on the worker."""
@@ -191,6 +199,16 @@ class WorkerGraph:
                 values=[part[task] for part in parts],
                 **names.stage,
             )
+        )
+
+
+def _refuse_python_ops(graph: Any) -> None:
+    definition = graph.as_graph_def()
+    nodes = [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
+    if any("PyFunc" in node.op for node in nodes):
+        raise InputError(
+            "The model or its data calls Python while it runs (py_function, numpy_function or from_generator), and "
+            "workers run only TensorFlow ops. Rewrite that part with ops, or use `tfrig run`."
         )
 
 

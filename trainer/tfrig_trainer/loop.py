@@ -17,7 +17,8 @@ import numpy as np
 from tfrig.common.errors import TfrigError
 from tfrig.common.job import TrainSettings
 from tfrig_trainer.channel import Interrupted
-from tfrig_trainer.ledger import Chunk, Ledger, auto_local_steps, permutation
+from tfrig_trainer.examples import Examples
+from tfrig_trainer.ledger import Chunk, Ledger, auto_local_steps
 from tfrig_trainer.recorder import Recorder
 from tfrig_trainer.sessions import Outcome
 from tfrig_trainer.store import Store
@@ -52,7 +53,7 @@ class Loop:
     def __init__(
         self,
         settings: TrainSettings,
-        examples: int,
+        examples: Examples,
         ledger: Ledger,
         store: Store,
         team: Team,
@@ -81,10 +82,10 @@ class Loop:
                 self._recorder.begin_phase(f"epoch {self._ledger.epoch + 1}")
                 self._record_progress(counts_correct)
                 self._follow_team()
-            can_save = not (self._sync and self._in_round())
+            can_save, stopping = not (self._sync and self._in_round()), self._recorder.channel.stopping
             if can_save:
-                save_if_due(self._recorder.channel.stopping)
-            if self._recorder.channel.stopping:
+                save_if_due(stopping)
+            if stopping:
                 self._stop_at = self._stop_at or time.monotonic() + LAST_ROUND_SECONDS
                 if can_save or time.monotonic() > self._stop_at:
                     raise Interrupted
@@ -114,7 +115,7 @@ class Loop:
     def _local_steps(self, worker: Worker | None) -> int:
         if self._settings.local_steps:
             return self._settings.local_steps
-        steps = auto_local_steps(self._examples, self._settings.worker_batch_size, len(self._team.ready))
+        steps = auto_local_steps(len(self._examples), self._settings.worker_batch_size, len(self._team.ready))
         if worker is None:  # in sync, nothing may depend on timing
             return steps
         if worker.step_seconds is None:
@@ -126,11 +127,11 @@ class Loop:
         """Have a worker pull the weights, train on the chunk and stage its change."""
         seed, session = self._settings.seed, worker.session
         assert session is not None and self._recorder.total_examples
-        indexes = permutation(seed, chunk.epoch, self._examples)[chunk.start : chunk.stop]
+        indexes = self._examples.indexes(seed, chunk)
         chunk_seed = int(np.random.SeedSequence([seed, chunk.epoch, chunk.start]).generate_state(1)[0]) >> 2
         progress = self._recorder.done_examples / self._recorder.total_examples
         attempt = Attempt(chunk, worker, next(self._team.keys), self._recorder.now())
-        worker.busy = True
+        worker.busy, worker.busy_since = True, attempt.dealt_at
         self._running.add(attempt)
         call = worker.lane.submit(lambda: session.train(attempt.key, indexes, chunk_seed, progress))
         call.add_done_callback(lambda done: self._returns.put((attempt, done, self._recorder.now())))
@@ -150,7 +151,7 @@ class Loop:
                 self._take_back(attempt)
             else:
                 self._running.remove(attempt)
-                attempt.worker.busy = False
+                attempt.worker.busy, attempt.worker.call_seconds = False, returned_at - attempt.dealt_at
                 self._staged.append(Staged(attempt, call.result(), returned_at - attempt.dealt_at))
 
     def _follow_team(self) -> None:

@@ -22,6 +22,9 @@ class Recipe:
     epochs: int
     learning_rate: float | None  # None where the optimizer has a schedule of its own
     decays: bool  # whether the rate falls in a straight line to 0 over the run
+    train: Examples
+    test: Examples | None
+    one_hot_classes: int = 0  # if the loss takes one-hot targets and the data has class numbers
 
 
 def softmax(shape: tuple[int, ...]) -> list[Any]:
@@ -81,4 +84,4 @@ def built_in_recipe(settings: TrainSettings, train: Examples, test: Examples) ->
     model = keras.Sequential([keras.Input(shape), *built_in.hidden_layers(shape), scores], name=settings.model)
     learning_rate = settings.learning_rate or built_in.learning_rate
     model.compile(keras.optimizers.SGD(learning_rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    return Recipe(model, settings.epochs or built_in.epochs, learning_rate, decays=True)
+    return Recipe(model, settings.epochs or built_in.epochs, learning_rate, decays=True, train=train, test=test)

@@ -81,6 +81,10 @@ class Recorder:
         with self._lock:
             self._progress.append(Progress(self.now(), self.done_examples, loss, accuracy))
 
+    def progress(self) -> list[Progress]:
+        with self._lock:
+            return self._progress.items()
+
     def event(self, kind: str, node: str | None, detail: str) -> None:
         """Record an event, and tell the user."""
         with self._lock:

@@ -15,6 +15,8 @@ MIN_PERIOD_SECONDS = 5.0
 MAX_SHARE = 0.02
 #: How long an interrupted run waits for the optimizer state of workers that are in the middle of a chunk.
 BUSY_WORKER_SECONDS = 2.0
+#: How long a checkpoint that is due waits for them.
+LATE_WORKER_SECONDS = 30.0
 
 
 class Saver:
@@ -36,7 +38,8 @@ class Saver:
         self._reads = self._reads or team.request_optimizers()
         # Idle workers answer at once, which makes the checkpoint exact. Busy ones, in async, hold nothing up.
         busy = any(worker.busy for worker in team.ready)
-        if busy and not force and any(not read.done() and worker in team.ready for worker, read in self._reads.items()):
+        awaited = any(not read.done() and worker in team.ready for worker, read in self._reads.items())
+        if busy and awaited and not force and started < self._due_at + LATE_WORKER_SECONDS:
             return
         with recorder.phase("checkpoint"):
             reads, self._reads = self._reads, {}

@@ -195,6 +195,9 @@ class ScriptRun:
         try:
             yield
         finally:
+            for path in (folder.result, folder.report):  # tfrig is about to write its own
+                if path.exists():
+                    path.rename(path.with_name(f"script-{path.name}"))
             for link in links:
                 if link.is_symlink():
                     link.unlink()

@@ -105,8 +105,11 @@ class WorkerSession:
     def has_gpu(self) -> bool:
         return any(WORKER_JOB in d.name and d.device_type == "GPU" for d in self._session.list_devices())
 
-    def send_data(self, step: Step) -> None:
+    def send_data(self, step: Step, stream_offset: float) -> None:
         graph, arrays = self._graph, [array for _, array in step.data]
+        if not arrays:
+            self._session.run(graph.open_stream, {graph.skipped: int(stream_offset * len(step.train))})
+            return
         count = len(arrays[0])
         self._session.run(graph.allocate_data, {graph.row_count: count})
         rows = max(1, PIECE_BYTES // sum(array[:1].nbytes for array in arrays))

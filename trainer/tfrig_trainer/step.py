@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tfrig_trainer.examples import Examples
 from tfrig_trainer.layout import Layout
 from tfrig_trainer.models import Recipe
+from tfrig_trainer.stream import Stream
 
 
 @dataclass(frozen=True)
@@ -25,24 +26,33 @@ class Step:
     optimizer: list[Any]
     #: Stand-ins for the variables in which a worker holds the training set, with what goes into each.
     data: list[tuple[Any, NDArray[Any]]]
+    #: For a streamed training set instead, a stand-in for the worker's iterator.
+    iterator: Any
+    train: Examples
+    batch_size: int
     counts_correct: bool
 
 
-def trace_step(recipe: Recipe, train: Examples, layout: Layout, batch_size: int) -> Step:
-    model = recipe.model
+def trace_step(recipe: Recipe, layout: Layout, batch_size: int) -> Step:
+    model, train = recipe.model, recipe.train
     weights = [weight.value for weight in model.weights]
-    data = [
-        (tf.Variable(array[:0], shape=(None, *array.shape[1:]), trainable=False), array) for array in (train.x, train.y)
-    ]
+    arrays = () if isinstance(train, Stream) else (train.x, train.y)
+    data = [(tf.Variable(a[:0], shape=(None, *a.shape[1:]), trainable=False), a) for a in arrays]
+    iterator = tf.raw_ops.AnonymousIteratorV3(**train.batch_layout()) if isinstance(train, Stream) else None
     seed_states = [variable.value for variable in model.variables if variable.name == "seed_generator_state"]
-    train_on, counts_correct = _batch_function(model, train)
+    train_on, counts_correct = _batch_function(recipe)
 
     def take_steps(indexes: Any) -> tuple[Any, Any]:
         def body(start: Any, loss: Any, correct: Any) -> tuple[Any, Any, Any]:
             batch = indexes[start : start + batch_size]
-            x, y = (tf.gather(variable, batch) for variable, _ in data)
+            if isinstance(train, Stream):
+                x, y = tf.raw_ops.IteratorGetNext(iterator=iterator, **train.batch_layout())
+            else:
+                x, y = (tf.gather(variable, batch) for variable, _ in data)
             batch_loss, batch_correct = train_on(scaled(x, train.scale), y)
             examples = tf.cast(tf.size(batch), tf.float32)
+            if isinstance(train, Stream):  # its batches are all full, even an epoch's last
+                batch_correct *= examples / batch_size
             return start + batch_size, loss + batch_loss * examples, correct + batch_correct
 
         count = tf.size(indexes)
@@ -71,7 +81,8 @@ def trace_step(recipe: Recipe, train: Examples, layout: Layout, batch_size: int)
     signature = [tf.TensorSpec([None], tf.int32), tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float32)]
     signature += [tf.TensorSpec([sum(vector.sizes)], vector.dtype) for vector in layout.vectors]
     function = tf.function(run_chunk, autograph=False).get_concrete_function(*signature)
-    return Step(function, weights, [variable.value for variable in model.optimizer.variables], data, counts_correct)
+    optimizer = [variable.value for variable in model.optimizer.variables]
+    return Step(function, weights, optimizer, data, iterator, train, batch_size, counts_correct)
 
 
 def scaled(x: Any, scale: float) -> Any:
@@ -79,8 +90,14 @@ def scaled(x: Any, scale: float) -> Any:
     return x if scale == 1 else tf.cast(x, tf.float32) * np.float32(scale)
 
 
-def _batch_function(model: Any, train: Examples) -> tuple[Callable[[Any, Any], tuple[Any, Any]], bool]:
+def targets(y: Any, recipe: Recipe) -> Any:
+    """Targets as the loss takes them."""
+    return tf.one_hot(tf.reshape(y, [-1]), recipe.one_hot_classes) if recipe.one_hot_classes else y
+
+
+def _batch_function(recipe: Recipe) -> tuple[Callable[[Any, Any], tuple[Any, Any]], bool]:
     """One optimizer step, which returns the batch's mean loss and how many of its classes were right."""
+    model, train = recipe.model, recipe.train
     own_step = type(model).train_step is not keras.Model.train_step
     outputs = model(tf.convert_to_tensor(scaled(train.x[:1], train.scale)), training=False)
     counts_correct = train.has_classes and not own_step and tf.is_tensor(outputs) and outputs.shape[1:].rank == 1
@@ -90,16 +107,16 @@ def _batch_function(model: Any, train: Examples) -> tuple[Callable[[Any, Any], t
     def train_on(x: Any, y: Any) -> tuple[Any, Any]:
         x = x if x.dtype.is_floating else tf.cast(x, _input_dtype(model))
         if own_step:
-            return tf.cast(model.train_step((x, y)).get("loss", 0), tf.float32), 0.0
+            return tf.cast(model.train_step((x, targets(y, recipe))).get("loss", 0), tf.float32), 0.0
         with tf.GradientTape() as tape:
             outputs = model(x, training=True)
-            loss = model.compute_loss(x, y, outputs)
+            loss = model.compute_loss(x, targets(y, recipe), outputs)
             scaled_loss = model.optimizer.scale_loss(loss)
         if model.trainable_weights:
             model.optimizer.apply(tape.gradient(scaled_loss, model.trainable_weights), model.trainable_weights)
         if not counts_correct:
             return tf.cast(loss, tf.float32), 0.0
-        right = tf.math.in_top_k(tf.reshape(y, [-1]), tf.cast(outputs, tf.float32), 1)
+        right = tf.math.in_top_k(tf.cast(tf.reshape(y, [-1]), tf.int32), tf.cast(outputs, tf.float32), 1)
         return tf.cast(loss, tf.float32), tf.reduce_sum(tf.cast(right, tf.float32))
 
     return train_on, counts_correct

@@ -26,6 +26,11 @@ from tfrig_trainer.store import Store
 NO_WORKER_SECONDS = 45.0
 #: A worker that fails this often in a row, with its node still answering, is given up.
 MAX_FAILURES = 4
+#: A call that has taken this long, and several times as long as the worker's last, is stuck if the node is idle.
+STALL_SECONDS = 60.0
+IDLE_CPUS = 0.05
+#: For any call to a worker, busy or not.
+CALL_LIMIT_SECONDS = 3600.0
 
 
 @dataclass(eq=False)
@@ -34,9 +39,11 @@ class Worker:
     gpu_slot: int | None
     cpus: list[int] | None  # when its server started
     lane: Lane = field(default_factory=Lane)
-    joining: Future[tuple[WorkerSession, int]] | None = None
+    joining: Future[int] | None = None  # gives the key of its warm-up's change
     session: WorkerSession | None = None
-    busy: bool = False
+    busy: bool = True
+    busy_since: float = 0.0
+    call_seconds: float = 0.0  # of its last call
     error: str | None = None
     failed_at: float = 0.0
     idle_since: float = 0.0
@@ -54,16 +61,17 @@ class Team:
     ) -> None:
         self.ready: list[Worker] = []
         self.keys = itertools.count()  # every attempt at a chunk has a key of its own
+        self._joins = itertools.count()
         self._fleet = fleet
         self._store = store
         self._step = step
         self._recorder = recorder
         self._servers = servers
-        self._warm_up = np.arange(min(batch_size, len(step.data[0][1])), dtype=np.int32)
+        self._warm_up = np.arange(min(batch_size, len(step.train)), dtype=np.int32)
         self._graphs: dict[bool, WorkerGraph] = {}
         self._workers: dict[Member, Worker] = {}
         self._optimizers: list[Arrays] = []
-        self._failures: Counter[str] = Counter()
+        self._failures: Counter[Member] = Counter()
         self._last_failure = "none has answered"
         self._deserted_since: float | None = None
         self._started = False
@@ -73,7 +81,7 @@ class Team:
         self._optimizers = optimizers
         members = self._fleet.alive("worker")
         for rank, member in enumerate(members):
-            self._join(member, rank if len(optimizers) == len(members) else 0)
+            self._join(member, optimizers[rank] if len(optimizers) == len(members) else None)
         while not self.ready or any(worker.joining for worker in self._workers.values()):
             self._recorder.channel.check_stop()
             time.sleep(0.01)
@@ -85,12 +93,13 @@ class Team:
         self._store.check()
         for worker in list(self._workers.values()):
             self._review(worker)
-        for member in self._fleet.alive("worker"):
-            if member not in self._workers and self._failures[member.address.name] < MAX_FAILURES:
-                self._join(member, 0)
-        usable = [worker for worker in self._workers.values() if worker.session and not worker.error]
+        alive = self._fleet.alive("worker")
+        for member in alive:
+            if member not in self._workers and self._failures[member] < MAX_FAILURES:
+                self._join(member, None)
+        usable = [worker for worker in self._workers.values() if not worker.joining and not worker.error]
         self.ready = sorted(usable, key=lambda worker: name_order(worker.name))
-        self._check_not_deserted()
+        self._check_not_deserted(all_given_up=bool(alive))
 
     def fail(self, worker: Worker, error: BaseException) -> None:
         """Take a worker out after a failed call, unless the fault lies with the model."""
@@ -102,7 +111,7 @@ class Team:
         self.ready = [other for other in self.ready if other is not worker]
 
     def succeed(self, worker: Worker) -> None:
-        self._failures.pop(worker.name, None)
+        self._failures.pop(worker.member, None)
 
     def request_optimizers(self) -> dict[Worker, Future[Arrays]]:
         """Have each worker hand over its optimizer's state, after any chunk that it has."""
@@ -127,20 +136,32 @@ class Team:
             if error := worker.joining.exception():
                 self.fail(worker, error)
             else:
-                self._admit(worker, *worker.joining.result())
+                self._admit(worker, worker.joining.result())
         # Until a joining worker has its new server, the failure that its node reports is the old one's.
         reason = worker.member.lost if worker.joining else worker.member.failure()
         # After a failed call, the heartbeats get time to name the cause, which may be a ps.
         if not reason and worker.error and time.monotonic() - worker.failed_at > 3 * POLL_SECONDS:
             reason = f"a call to it failed ({worker.error})"
+        if not reason and self._is_stuck(worker):
+            reason = f"a call to it made no progress in {self._recorder.now() - worker.busy_since:.0f} s"
         if reason:
             self._drop(worker, reason)
-        elif worker.session and not worker.busy and not worker.error and worker.member.cpus != worker.cpus:
+        elif not worker.busy and not worker.error and worker.member.cpus != worker.cpus:
             self._remove(worker)  # and join again, with thread pools to suit the new CPU set
 
-    def _admit(self, worker: Worker, session: WorkerSession, warm_up_key: int) -> None:
+    def _is_stuck(self, worker: Worker) -> bool:
+        """Its agent answers, but its server does not get on. A slow step is no such case, since it uses the CPU."""
+        seconds = self._recorder.now() - worker.busy_since
+        if not worker.busy or seconds < (5 * STALL_SECONDS if worker.joining else STALL_SECONDS):
+            return False
+        cpus = self._recorder.recent_cpu_use(worker.name, STALL_SECONDS)
+        idle = worker.gpu_slot is None and cpus is not None and cpus < IDLE_CPUS
+        return seconds > CALL_LIMIT_SECONDS or (idle and seconds > 5 * worker.call_seconds)
+
+    def _admit(self, worker: Worker, warm_up_key: int) -> None:
         self._store.discard(warm_up_key)
-        worker.session, worker.joining, worker.idle_since = session, None, self._recorder.now()
+        worker.joining, worker.busy, worker.idle_since = None, False, self._recorder.now()
+        worker.call_seconds = worker.idle_since - worker.busy_since
         node = self._recorder.node(worker.name, "worker")
         node.examples = node.examples or 0
         if self._started:
@@ -150,8 +171,8 @@ class Team:
         self._remove(worker)
         self._last_failure = f"{worker.name} was lost: {reason}"
         kind = "out-of-memory" if "out of memory" in reason else "worker-lost"
-        self._failures[worker.name] += not worker.member.lost
-        given_up = self._failures[worker.name] >= MAX_FAILURES
+        self._failures[worker.member] += 1
+        given_up = self._failures[worker.member] >= MAX_FAILURES
         ending = f" It has failed {MAX_FAILURES} times in a row, and is given up." if given_up else ""
         self._recorder.event(kind, worker.name, f"{self._last_failure}.{ending}")
 
@@ -167,39 +188,41 @@ class Team:
         worker.lane.close()
         return closed
 
-    def _check_not_deserted(self) -> None:
+    def _check_not_deserted(self, all_given_up: bool) -> None:
         if self._workers:
             self._deserted_since = None
             return
-        all_given_up = bool(self._fleet.alive("worker"))
         if self._deserted_since is None and not all_given_up:
             self._deserted_since = time.monotonic()
             self._recorder.event("no-workers", None, f"No worker is left. Waiting {NO_WORKER_SECONDS:.0f} s for one.")
         if all_given_up or time.monotonic() - (self._deserted_since or 0) > NO_WORKER_SECONDS:
-            advice = "Raise mem_limit for worker" if "out of memory" in self._last_failure else "Run `tfrig up`"
-            raise TfrigError(f"No worker is left: {self._last_failure}. {advice}, or see `tfrig logs`.")
+            advice = "Raise mem_limit for worker" if "out of memory" in self._last_failure else "Start one again"
+            raise TfrigError(f"No worker is left: {self._last_failure}. {advice}; the run's folder has the logs.")
 
-    def _join(self, member: Member, rank: int) -> None:
+    def _join(self, member: Member, optimizer: Arrays | None) -> None:
         gpu_slot, server = self._servers.take(member, [worker.gpu_slot for worker in self._workers.values()])
         gpu = gpu_slot is not None
         if gpu not in self._graphs:
             self._graphs[gpu] = WorkerGraph(self._store.names, self._step, gpu)
         graph = self._graphs[gpu]
         state = [variable.numpy() for variable in graph.state]
-        if self._optimizers:
-            state[: len(self._step.optimizer)] = self._optimizers[rank]
-        worker = self._workers[member] = Worker(member, gpu_slot, member.cpus)
+        if optimizer or self._optimizers:
+            state[: len(self._step.optimizer)] = optimizer or self._optimizers[0]
+        # Where in a streamed data set it starts, as a share: the first workers evenly apart, later ones between.
+        turn, rank = divmod(next(self._joins), self._fleet.nodes.workers)
+        offset = (rank + turn * 0.618 % 1) / self._fleet.nodes.workers
+        worker = self._workers[member] = Worker(member, gpu_slot, member.cpus, busy_since=self._recorder.now())
         key, traced = next(self.keys), len(self._workers) == 1 and not self._started
 
-        def connect() -> tuple[WorkerSession, int]:
+        def connect() -> int:
             server.result()
-            session = WorkerSession(self._store.master, graph, self._store.addresses, member.address)
+            session = worker.session = WorkerSession(self._store.master, graph, self._store.addresses, member.address)
             if gpu and not session.has_gpu():
                 raise InputError(
                     f"{worker.name} was given a GPU, and its TensorFlow does not see one. "
                     "Check the driver with nvidia-smi, and see that node's log in the run's folder."
                 )
-            session.send_data(self._step)
+            session.send_data(self._step, offset)
             # The first call is slow, as TensorFlow optimises the graph. Its change is thrown away.
             session.write_state(state)
             session.train(key, self._warm_up, 0, 0)
@@ -207,7 +230,7 @@ class Team:
                 self._store.discard(key)
                 self._recorder.timeline.ops = session.trace(key, self._warm_up, self._task_names(worker))
             session.write_state(state)
-            return session, key
+            return key
 
         worker.joining = worker.lane.submit(connect)
 

@@ -2,30 +2,33 @@
 
 import time
 from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 import keras
+import tensorflow as tf
 
 from tfrig.common import checkpoint
 from tfrig.common.checkpoint import Checkpoint, Header, Position
 from tfrig.common.errors import InputError, TfrigError
 from tfrig.common.job import Training
 from tfrig_trainer.evaluation import evaluate_and_save
-from tfrig_trainer.examples import Examples
 from tfrig_trainer.fleet import Fleet
 from tfrig_trainer.layout import Layout
 from tfrig_trainer.ledger import Ledger, auto_local_steps
 from tfrig_trainer.loop import Loop
 from tfrig_trainer.member import Member
-from tfrig_trainer.models import built_in_recipe
 from tfrig_trainer.recorder import Recorder
 from tfrig_trainer.saving import Saver
+from tfrig_trainer.scalars import write_scalars
 from tfrig_trainer.servers import Servers
 from tfrig_trainer.sessions import Master
 from tfrig_trainer.step import trace_step
 from tfrig_trainer.store import PsLost, Store
 from tfrig_trainer.team import Team
+from tfrig_trainer.user_model import blaming_user, make_recipe
 
 #: How long a run waits for a lost ps to come back.
 PS_RETURN_SECONDS = 60.0
@@ -40,12 +43,14 @@ class TrainingRun:
         self._recorder = recorder
         settings = training.settings
         keras.utils.set_random_seed(settings.seed)
-        self._train, self._test = (Examples.load(recorder.folder, s, training.data_scale) for s in ("train", "test"))
-        self._recipe = recipe = built_in_recipe(settings, self._train, self._test)
-        self._settings = settings = replace(settings, epochs=recipe.epochs, learning_rate=recipe.learning_rate)
-        self._describe_settings()
-        self._layout = Layout(recipe.model.get_weights(), max(1, fleet.nodes.ps))
-        self._step = trace_step(recipe, self._train, self._layout, settings.worker_batch_size)
+        self._blame = partial(blaming_user, training)
+        with self._blame():
+            self._recipe = recipe = make_recipe(training, recorder)
+            self._train = recipe.train
+            self._settings = settings = replace(settings, epochs=recipe.epochs, learning_rate=recipe.learning_rate)
+            self._describe_settings()
+            self._layout = Layout(recipe.model.get_weights(), max(1, fleet.nodes.ps))
+            self._step = trace_step(recipe, self._layout, settings.worker_batch_size)
         self._saver = Saver(self._first_checkpoint(training), recorder)
         recorder.total_examples = recipe.epochs * len(self._train)
         recorder.done_examples = self._saver.latest.header.examples
@@ -54,6 +59,17 @@ class TrainingRun:
         self._recovery: tuple[str | None, int] | None = None
 
     def run(self) -> None:
+        recorder = self._recorder
+        try:
+            self._train_through_losses()
+            recorder.begin_phase("evaluation")
+            with self._blame():
+                evaluate_and_save(self._recipe, self._saver.latest.weights, recorder)
+        finally:
+            with suppress(tf.errors.OpError):  # a full disk has been reported already
+                write_scalars(recorder.folder.tensorboard, recorder.progress(), recorder.result.test_metrics)
+
+    def _train_through_losses(self) -> None:
         losses_since_checkpoint, saved_examples = 0, -1
         try:
             while True:
@@ -74,8 +90,6 @@ class TrainingRun:
             raise
         finally:
             self._recorder.end_training()
-        self._recorder.begin_phase("evaluation")
-        evaluate_and_save(self._recipe.model, self._saver.latest.weights, self._test, self._recorder)
 
     def _train_from_checkpoint(self) -> None:
         recorder, settings, start = self._recorder, self._settings, self._saver.latest
@@ -96,7 +110,7 @@ class TrainingRun:
             recorder.begin_training()
             ledger = Ledger(len(self._train), self._recipe.epochs, settings.worker_batch_size, start.header.position)
             save_if_due = partial(self._saver.save_if_due, store, team, ledger)
-            Loop(settings, len(self._train), ledger, store, team, recorder).run(save_if_due, self._step.counts_correct)
+            Loop(settings, self._train, ledger, store, team, recorder).run(save_if_due, self._step.counts_correct)
             save_if_due(True)
             recorder.end_training()
         finally:
@@ -109,7 +123,11 @@ class TrainingRun:
         self._recorder.event("out-of-memory" if out_of_memory else "ps-lost", loss.node, f"{loss}.")
         self._recovery = (loss.node, self._saver.roll_back() + (self._recovery[1] if self._recovery else 0))
         if losses_since_checkpoint >= MAX_FRUITLESS_RECOVERIES:
-            advice = "Raise mem_limit for ps, or use more with --ps." if out_of_memory else "See `tfrig logs`."
+            advice = (
+                "Raise mem_limit for ps, or use more with --ps."
+                if out_of_memory
+                else "See the logs in the run's folder."
+            )
             raise TfrigError(f"{loss}. That was {losses_since_checkpoint} times with no progress between. {advice}")
         self._recorder.begin_phase("recovery")
 
@@ -121,7 +139,7 @@ class TrainingRun:
                 missing = sorted(set(self._ps_names) - {member.address.name for member in alive})
                 raise TfrigError(
                     f"{', '.join(missing) or 'A ps'} did not come back within {PS_RETURN_SECONDS:.0f} s. "
-                    "See `tfrig status`, and start it again."
+                    "Start it again."
                 )
             time.sleep(0.05)
         return alive[: self._fleet.nodes.ps]
@@ -155,7 +173,7 @@ class TrainingRun:
         self._recorder.result.config = config | asdict(settings) | {"local_steps": settings.local_steps or "auto"}
         steps = settings.local_steps or auto_local_steps(len(self._train), settings.worker_batch_size, nodes.workers)
         self._recorder.channel.say(
-            f"Training {settings.model} on {self._recorder.result.dataset}: epochs {settings.epochs}, "
+            f"Training {Path(settings.model).name} on {self._recorder.result.dataset}: epochs {settings.epochs}, "
             f"workers {nodes.workers}, ps {nodes.ps}, {settings.mode}, up to {steps} local steps."
         )
 

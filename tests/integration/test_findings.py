@@ -1,0 +1,181 @@
+"""Each finding is provoked for real, and the advice that names a setting clears it.
+
+gpu-held-idle needs a GPU. tests/unit/test_findings.py covers it with stand-in NVML values.
+"""
+
+import json
+import subprocess
+import time
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+from rig import ENDLESS, SCRIPTS, eventually
+from tfrig.common.timeline import Sample
+
+SYMPTOMS = SCRIPTS / "symptoms.py"
+
+
+def found(result):
+    return {(finding.code, finding.node) for finding in result.findings}
+
+
+def codes(result):
+    return {finding.code for finding in result.findings}
+
+
+def names(result, role):
+    return [node.name for node in result.nodes if node.role == role]
+
+
+def train_for(seconds, cluster, **settings):
+    with cluster.train(epochs=ENDLESS, **settings) as run:
+        run.wait_until_busy()
+        time.sleep(seconds)  # the length of the measurement
+    return run.wait()
+
+
+def limit(container, cpus):
+    subprocess.run(["docker", "update", f"--cpus={cpus}", container.id], check=True, capture_output=True, timeout=60)
+
+
+def test_a_healthy_run_is_measured_as_docker_measures_it_and_explained_later(docker_rig):
+    rig = docker_rig
+    rig.cluster().up()
+    before = rig.cpu_seconds("worker")
+    with rig.cluster().train(epochs=ENDLESS) as run:
+        worker = run.wait_until_busy()[0]
+        time.sleep(10)  # the length of the measurement
+        assert "worker" in rig.tfrig("top").stdout
+    result, after = run.wait(), rig.cpu_seconds("worker")
+    assert result.findings == []
+    for node in (node for node in result.nodes if node.role == "worker"):
+        assert node.cpu_seconds == pytest.approx(after[node.name] - before[node.name], rel=0.05)
+
+    timeline = json.loads((run.folder / "timeline.json").read_text())
+    for rows in timeline["samples"].values():
+        samples = [Sample(*row) for row in rows if row[0] > result.setup_seconds]
+        assert len(samples) >= 10 * (samples[-1].seconds - samples[0].seconds)
+        assert None not in samples[-1][:8]
+    assert {"set-up", "epoch 1", "checkpoint"} < {phase["name"] for phase in timeline["phases"]}
+    assert timeline["weights"]["mlp/hidden/kernel"] == {names(result, "ps")[0]: 784 * 128 * 4}
+    assert {cost["task"] for cost in timeline["ops"] if "MatMul" in cost["op"]} == {worker}
+    assert {cost["task"] for cost in timeline["ops"] if cost["op"] == "MapStage"} == set(names(result, "ps"))
+    spent = timeline["worker_times"][worker]
+    total = spent["compute_seconds"] + spent["exchange_seconds"] + spent["waiting_seconds"]
+    assert total == pytest.approx(result.train_seconds, rel=0.1)
+
+    (events,) = (run.folder / "tensorboard").iterdir()
+    values = [(event.step, value) for event in EventFileLoader(str(events)).Load() for value in event.summary.value]
+    losses = [(step, value) for step, value in values if value.tag == "train/loss"]
+    assert [step for step, _ in losses] == [point[1] for point in timeline["progress"]]
+    assert losses[0][1].metadata.plugin_data.plugin_name == "scalars"
+
+    (run.folder / "report.html").unlink()
+    no_docker = {"DOCKER_HOST": "unix:///nonexistent"}
+    assert rig.json("report", env=no_docker) == json.loads(result.model_dump_json())
+    assert worker in (run.folder / "report.html").read_text()
+    assert len(rig.json("report", result.id, "latest", env=no_docker)["runs"]) == 2
+
+
+def test_a_late_worker_held_to_a_third_of_a_core_is_a_slow_start_and_a_straggler(docker_rig):
+    cluster = docker_rig.cluster()
+    cluster.up()
+    slow = docker_rig.containers("worker")[1]
+    limit(slow, 0.33)
+    try:
+        cluster.fault("pause", slow.name)
+        with cluster.train(epochs=ENDLESS) as run:
+            eventually(lambda: run._live.seconds > 6, "the others to have waited")
+            slow.unpause()
+            run.wait_until_busy()
+            time.sleep(6)  # the length of the measurement
+    finally:
+        cluster.fault("clear", slow.name)
+    evidence = {finding.code: finding.evidence for finding in run.wait().findings}
+    assert found(run.wait()) == {("straggler", slow.name), ("slow-start", slow.name)}
+    assert "throttling" in evidence["straggler"] and "late node" in evidence["slow-start"]
+
+
+def test_one_local_step_is_exchange_bound_and_fail_on_says_so(rig):
+    flags = ["--local-steps", 1, "--worker-batch-size", 1, "--workers", 2, "--ps", 1, "--epochs", 2]
+    data = rig.folder / "few.npz"
+    np.savez(data, x_train=[[0.5], [1.5]] * 500, y_train=[0, 1] * 500)
+    done = rig.tfrig("train", "--json", "--data", data, "--fail-on", "exchange-bound", *flags, status=1)
+    result = json.loads(done.stdout)
+    assert result["status"] == "finished" and "exchange-bound on" in done.stderr
+    assert [finding["code"] for finding in result["findings"]] == ["exchange-bound"]
+
+
+def test_a_ps_short_of_cpu_is_the_bottleneck(docker_rig):
+    cluster = docker_rig.cluster()
+    cluster.up()
+    (ps,) = docker_rig.containers("ps")
+    try:
+        with cluster.train(epochs=ENDLESS, local_steps=1) as run:
+            run.wait_until_busy()
+            limit(ps, 0.1)
+            time.sleep(6)  # the length of the measurement
+    finally:
+        cluster.fault("clear", ps.name)
+    assert found(run.wait()) == {("ps-bottleneck", ps.name)}
+
+
+@pytest.mark.parametrize(
+    ("symptom", "ps", "code", "role"),
+    [
+        ("no_strategy", 1, "not-distributed", "trainer"),
+        ("serial_phase", 1, "serial-phase", "trainer"),
+        ("many_variables", 1, "slow-start", "trainer"),
+        ("memory_growth", 1, "memory-growth", "trainer"),
+        ("ps_imbalance", 2, "ps-imbalance", "ps"),
+    ],
+)
+def test_a_scripts_fault_is_found_on_its_node(rig, symptom, ps, code, role):
+    if code == "ps-imbalance" and not rig.docker:
+        pytest.skip("needs Docker, for each node's traffic")
+    result = rig.cluster(ps=ps).run(SYMPTOMS, symptom).wait()
+    assert result.status == "finished"
+    assert (code, names(result, role)[0]) in found(result)
+    evidence = next(finding.evidence for finding in result.findings if finding.code == code)
+    assert {"serial-phase": "every 1.", "slow-start": "variable creation"}.get(code, "") in evidence
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("symptom", "ps", "code"),
+    [
+        ("serial_phase", 1, "serial-phase"),
+        ("many_variables", 1, "slow-start"),
+        ("memory_growth", 1, "memory-growth"),
+        ("ps_imbalance", 2, "ps-imbalance"),
+    ],
+)
+def test_following_the_advice_clears_a_scripts_finding(rig, symptom, ps, code):
+    result = rig.cluster(ps=ps).run(SYMPTOMS, symptom, "cured").wait()
+    assert result.status == "finished" and code not in codes(result)
+
+
+@pytest.mark.long
+def test_following_the_advice_clears_a_training_runs_finding(own_rig):
+    crowded = train_for(5, own_rig.cluster(workers=4, cpus="0-1"))
+    assert codes(crowded) == {"shared-cores"} and "--workers 2" in crowded.findings[0].advice
+    cluster = own_rig.cluster(workers=2)
+    chatty = train_for(5, cluster, local_steps=1)
+    assert codes(chatty) == {"exchange-bound"} and "--local-steps auto" in chatty.findings[0].advice
+    worker, ps = names(chatty, "worker")[0], names(chatty, "ps")[0]
+    cluster.fault("slow", worker)
+    slowed = train_for(6, cluster)
+    assert found(slowed) == {("straggler", worker)} and f"tfrig fault clear {worker}" in slowed.findings[0].advice
+    cluster.fault("clear", worker)
+    limit(own_rig.containers("ps")[0], 0.15)
+    assert found(train_for(6, cluster, local_steps=1)) == {("ps-bottleneck", ps)}
+    cluster.fault("clear", ps)
+    assert train_for(6, cluster, local_steps="auto").findings == []
+
+
+@pytest.mark.long
+def test_ten_healthy_default_runs_in_a_row_give_no_finding(rig):
+    results = [rig.cluster().train().wait() for _ in range(10)]
+    assert [(result.status, result.findings) for result in results] == [("finished", [])] * 10

@@ -1,0 +1,53 @@
+"""Every threshold of the findings, with its reason. Shares are from 0 to 1."""
+
+# What is worth saying at all. A run on a busy machine loses a little to anything, so a cause must have lasted
+# a while and cost both some seconds and a fair part of the time.
+MIN_SECONDS = 3.0
+MIN_COST_SECONDS = 1.0
+MIN_COST_SHARE = 0.15
+
+#: A node is at work above this many CPUs. An idle agent with its health check uses about 0.02.
+BUSY_CPUS = 0.1
+#: A script is allowed this long to import TensorFlow, which is busy, serial and grows memory in any script.
+IMPORT_SECONDS = 8.0
+
+#: not-distributed: one node did this much of the work. Relaying or serving costs the others a few per cent.
+SOLE_SHARE = 0.85
+#: idle-worker: its CPU use against the busiest worker's. Waiting in a synchronous step leaves more than this.
+IDLE_RATIO = 0.15
+
+#: straggler: its speed against its peers'. Cores of one cloud machine differ by up to a third.
+SLOW_RATIO = 0.6
+#: A quota or a queue for the CPU is the cause when it held a node back for this much of the time.
+HELD_SHARE = 0.25
+#: A node that uses this much of its allowance has no more to give. Samples are too coarse to ask for 1.
+SATURATED = 0.8
+#: Workers that use less of their allowance than this are mostly waiting.
+WAITING = 0.6
+
+#: ps-imbalance: the busiest ps against the mean. With two, that is three quarters of the traffic on one.
+IMBALANCE_RATIO = 1.5
+#: Traffic below this is not what holds a run back, on any link. Heartbeats are a few KiB/s.
+MIN_BYTES_PER_SECOND = 1 << 20
+#: exchange-bound: from here on, exchange takes longer than compute.
+EXCHANGE_SHARE = 0.5
+
+#: serial-phase: use counts as a trough below this part of its peak level. One of two cores is 0.5.
+TROUGH_LEVEL = 0.7
+#: Three samples. Shorter dips are scheduling, or a quota's period.
+MIN_TROUGH_SECONDS = 0.3
+#: The fewest troughs that show a period, and how far their spacing may stray from it.
+MIN_TROUGHS = 3
+PERIOD_SPREAD = 0.35
+
+#: slow-start: a node is late when it answers this long after the first. Healthy ones differ by under a second.
+LATE_SECONDS = 4.0
+#: CPU time on the ps tasks before any training. Connecting and creating a few variables takes about 0.1 s.
+PS_SETUP_CPU_SECONDS = 0.4
+
+#: memory-growth: allocators and caches settle within this much, and not in every quarter of the time.
+MIN_GROWTH_BYTES = 64 << 20
+
+#: gpu-held-idle: a CUDA context alone takes a few hundred MiB.
+GPU_HELD_BYTES = 1 << 30
+GPU_IDLE_USE = 0.1

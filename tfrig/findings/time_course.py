@@ -1,0 +1,145 @@
+"""Rules on how a run went over time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from tfrig.findings import thresholds as limits
+from tfrig.findings.view import Span, Suspect, View, suspect
+from tfrig.tables import format_bytes
+
+#: The end of a long run is kept at the full sampling rate, and is where a short period can still be seen.
+DETAILED_SECONDS = 150
+
+
+class SawTooth(NamedTuple):
+    troughs: list[Span]
+    period_seconds: float
+    peak_cpus: float
+
+
+def find_saw_tooth(run: View, span: Span) -> SawTooth | None:
+    if span.seconds < limits.MIN_SECONDS or not run.computers:
+        return None
+    times = span.steps()
+    step = float(times[1] - times[0])
+    # Each value covers two steps, since samples and steps do not line up.
+    total = np.sum([run.at(name, "cpu_seconds", times) for name in run.computers], axis=0)
+    use, times = (total[2:] - total[:-2]) / (2 * step), times[1:-1]
+    peak = float(np.percentile(use, 90))
+    if not peak >= 5 * limits.BUSY_CPUS:
+        return None
+    low = use < limits.TROUGH_LEVEL * peak
+    edges = np.flatnonzero(np.diff(low)) + 1
+    edges = edges[1:] if low[0] else edges  # a trough that the span cuts has no known length
+    troughs = [Span(float(times[a]), float(times[b])) for a, b in zip(edges[::2], edges[1::2], strict=False)]
+    troughs = [trough for trough in troughs if trough.seconds >= limits.MIN_TROUGH_SECONDS - step / 2]
+    if len(troughs) < limits.MIN_TROUGHS:
+        return None
+    spacing = np.diff([trough.start for trough in troughs])
+    period = float(np.median(spacing))
+    if np.median(np.abs(spacing - period)) > limits.PERIOD_SPREAD * period:
+        return None
+    return SawTooth(troughs, period, peak)
+
+
+def serial_phase(run: View) -> Iterator[Suspect]:
+    # Importing TensorFlow is one long trough at the start, which is left out as any cut one is.
+    span = run.work if run.place == "chief" else run.whole
+    end = Span(max(span.start, span.end - DETAILED_SECONDS), span.end)
+    if not (tooth := find_saw_tooth(run, end) or find_saw_tooth(run, span)):
+        return
+    troughs, length = tooth.troughs, float(np.median([trough.seconds for trough in tooth.troughs]))
+    at_work = {node.name: np.nansum([run.cpus(node.name, t) for t in troughs]) for node in run.result.nodes}
+    low = float(np.mean([sum(run.cpus(name, trough) for name in run.computers) for trough in troughs]))
+    cost = (tooth.peak_cpus - low) / tooth.peak_cpus * length / tooth.period_seconds
+    yield suspect(
+        "serial-phase",
+        max(at_work, key=at_work.__getitem__),
+        cost,
+        Span(troughs[0].start, troughs[-1].start + tooth.period_seconds),
+        f"Use falls from {tooth.peak_cpus:.1f} CPUs to {low:.1f} every {tooth.period_seconds:.1f} s, for "
+        f"{length:.1f} s: {length / tooth.period_seconds:.0%} of the time. Without these troughs the run would be "
+        f"up to {1 / (1 - min(cost, 0.99)):.1f} times as fast.",
+        "Find what recurs with that period, such as evaluation, saving or reloading data at an epoch's end. "
+        "Do it less often, or on a thread while training goes on.",
+    )
+
+
+def slow_start(run: View) -> Iterator[Suspect]:
+    if run.result.setup_seconds is None:
+        return
+    ready = {name: at for name, at in run.timeline.ready_seconds.items() if name not in run.nodes("trainer")}
+    first = min(ready.values(), default=0)
+    late = {name: at - first for name, at in ready.items() if at < run.whole.start}
+    if run.place in ("workers", "all"):  # a node whose copy of the script sat idle while the others began
+        starts = {name: run.busy_from([name]) for name in ready}
+        earliest = min((at for found in starts.values() for at in found), default=0)
+        late |= {name: late.get(name, 0) + found[0] - earliest for name, found in starts.items() if found}
+    for name, seconds in late.items():
+        if seconds >= limits.LATE_SECONDS:
+            evidence = f"A late node: it started {seconds:.1f} s after the first, and the others waited for it."
+            advice = "The time did not go into creating variables. See that node's log and its host's load."
+            yield suspect("slow-start", name, 1, Span(0, seconds), evidence, advice)
+
+    # With --on all, every node is busy importing TensorFlow at first, and nothing can be told apart.
+    if run.place == "chief" and run.nodes("ps") and max(late.values(), default=0) < limits.LATE_SECONDS:
+        yield from _slow_variables(run)
+
+
+def _slow_variables(run: View) -> Iterator[Suspect]:
+    # One busy worker may only be the session's master, sending out the graph.
+    training_from = run.busy_from(run.workers)[min(2, len(run.workers)) - 1 :]
+    span = Span(run.whole.start, training_from[0] if training_from else run.whole.end)
+    (chief,) = run.nodes("trainer")
+    on_chief = run.cpus(chief, span) * span.seconds
+    # Without what a ps uses when idle, which the first seconds of any script show.
+    quiet = Span(span.start + 0.5, span.start + 2)
+    on_ps = sum((run.cpus(name, span) - run.cpus(name, quiet)) * span.seconds for name in run.nodes("ps"))
+    lone_worker = any(run.cpus(name, span) > on_chief / max(span.seconds, 1e-9) / 2 for name in run.workers)
+    if on_chief >= limits.IMPORT_SECONDS and on_ps >= limits.PS_SETUP_CPU_SECONDS and not lone_worker:
+        yield suspect(
+            "slow-start",
+            chief,
+            1 - limits.IMPORT_SECONDS / 2 / span.seconds,
+            span,
+            f"Slow variable creation, not a late node: every node answered, and for {span.seconds:.1f} s the workers "
+            f"waited while the chief used {on_chief:.1f} CPU seconds and the ps tasks {on_ps:.1f}.",
+            "Each variable costs ops and round trips, whatever its size. Use fewer and larger ones.",
+        )
+
+
+def memory_growth(run: View) -> Iterator[Suspect]:
+    start = run.whole.start + (limits.IMPORT_SECONDS if run.place else 0)
+    span = Span(start, run.whole.end - 0.5)  # a process that ends gives its memory back
+    for node in run.result.nodes:
+        held = run.at(node.name, "memory_bytes", np.linspace(span.start, span.end, 5))
+        growth = held[-1] - held[0]
+        if span.seconds and growth >= limits.MIN_GROWTH_BYTES and np.diff(held).min() >= growth / 10:
+            yield suspect(
+                "memory-growth",
+                node.name,
+                limits.MIN_COST_SHARE * 3,  # it costs no time yet, but it ends a long enough run
+                span,
+                f"Its memory grew steadily from {format_bytes(held[0])} to {format_bytes(held[-1])}: "
+                f"{format_bytes(60 * growth / span.seconds)} a minute.",
+                "Look for ops that are added to a graph in the loop, a tf.function that is traced again and again, "
+                "or results that are kept in a list.",
+            )
+
+
+def gpu_held_idle(run: View) -> Iterator[Suspect]:
+    span = run.work if run.work.seconds else run.whole
+    for node in run.result.nodes:
+        held, use = (run.mean(node.name, field, span) for field in ("gpu_memory_bytes", "gpu_use"))
+        if held >= limits.GPU_HELD_BYTES and use < limits.GPU_IDLE_USE:
+            yield suspect(
+                "gpu-held-idle",
+                node.name,
+                0.5,
+                span,
+                f"{format_bytes(held)} of its GPU was held for {span.seconds:.0f} s, at {use:.0%} use.",
+                "Check that the step is placed on the GPU. If it needs none, leave out --gpus; if it needs little, "
+                "keep memory growth on.",
+            )

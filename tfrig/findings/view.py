@@ -1,0 +1,113 @@
+"""A saved run, as the rules ask about it."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfrig.common.record import Finding, Result, Role
+from tfrig.common.timeline import Sample, Timeline
+from tfrig.findings import thresholds as limits
+
+Floats = NDArray[np.float64]
+STEP_SECONDS = 0.1
+MAX_STEPS = 4000
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+
+    @property
+    def seconds(self) -> float:
+        return max(0.0, self.end - self.start)
+
+    def steps(self) -> Floats:
+        return np.linspace(self.start, self.end, min(MAX_STEPS, max(1, round(self.seconds / STEP_SECONDS))) + 1)
+
+
+class Suspect(NamedTuple):
+    """A possible finding, and the time that it cost out of the span in which it was seen."""
+
+    finding: Finding
+    cost_seconds: float
+    span: Span
+
+
+def suspect(code: str, node: str | None, cost_share: float, span: Span, evidence: str, advice: str) -> Suspect:
+    finding = Finding(code=code, node=node, evidence=evidence, advice=advice)
+    return Suspect(finding, min(1.0, cost_share) * span.seconds, span)
+
+
+class View:
+    def __init__(self, result: Result, timeline: Timeline) -> None:
+        self.result = result
+        self.timeline = timeline
+        self.place: str | None = result.config.get("on")  # of a script; None for tfrig's own training
+        self._tables = {name: np.array(rows, float) for name, rows in timeline.samples.items() if len(rows) > 1}
+        start = result.setup_seconds or 0.0
+        #: All of the training or the script.
+        self.whole = Span(start, start + (result.train_seconds or 0.0))
+
+    def nodes(self, role: Role) -> list[str]:
+        return [node.name for node in self.result.nodes if node.role == role]
+
+    @cached_property
+    def workers(self) -> list[str]:
+        """The measured workers that were there throughout. What befell the others is in the events."""
+        changed = {e.node for e in self.result.events if e.kind in ("worker-lost", "worker-joined", "out-of-memory")}
+        return [name for name in self.nodes("worker") if name in self._tables and name not in changed]
+
+    @cached_property
+    def computers(self) -> list[str]:
+        """The nodes that are meant to do the work."""
+        return (
+            [name for name in self.nodes("trainer") if name in self._tables] if self.place == "single" else self.workers
+        )
+
+    @cached_property
+    def work(self) -> Span:
+        """The part of the run in which the workers should be busy: for a script, not its start-up."""
+        if self.place is None:
+            return self.whole
+        if self.place == "chief":
+            return Span(min(self.busy_from(self.workers), default=self.whole.end), self.whole.end)
+        return Span(self.whole.start + limits.IMPORT_SECONDS, self.whole.end)
+
+    def busy_from(self, names: Iterable[str]) -> list[float]:
+        """In order, when each of these nodes began its first second of work, if it did."""
+        times = self.whole.steps()
+        starts = []
+        for name in names:
+            now, half, later = (self.at(name, "cpu_seconds", times + lag) for lag in (0, 0.5, 1))
+            starts += times[np.minimum(half - now, later - half) >= limits.BUSY_CPUS / 2][:1].tolist()
+        return sorted(starts)
+
+    def at(self, name: str, field: str, times: Floats) -> Floats:
+        """A reading at these times. What was not measured is NaN, for which every comparison is false."""
+        if name in self._tables:
+            table = self._tables[name]
+            values = table[:, Sample._fields.index(field)]
+            if (known := ~np.isnan(values)).any():
+                return np.asarray(np.interp(times, table[known, 0], values[known]))
+        return np.full(len(times), np.nan)
+
+    def rate(self, name: str, field: str, span: Span) -> float:
+        """How fast a counter grew."""
+        first, last = self.at(name, field, np.array(span))
+        return float(last - first) / span.seconds if span.seconds else float("nan")
+
+    def mean(self, name: str, field: str, span: Span) -> float:
+        return float(self.at(name, field, span.steps()).mean())
+
+    def cpus(self, name: str, span: Span) -> float:
+        return self.rate(name, "cpu_seconds", span)
+
+    def load(self, name: str, span: Span) -> float:
+        """CPU use as a share of the allowance."""
+        return self.cpus(name, span) / self.mean(name, "allowed_cpus", span)
+
+    def traffic(self, name: str, span: Span) -> float:
+        return self.rate(name, "rx_bytes", span) + self.rate(name, "tx_bytes", span)
