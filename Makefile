@@ -13,10 +13,10 @@ quote = '$(subst ','\'',$(1))'
 flag = $(if $(and $(filter command line,$(origin $(2))),$($(2))),$(1) $(call quote,$($(2))))
 SHAPE = $(strip $(call flag,--workers,WORKERS) $(call flag,--ps,PS) $(call flag,--cpuset-cpus,CPUS) $(call flag,--gpus,GPUS))
 
-.PHONY: help up train run status logs down report top bench base-image test test-unit test-long lint locks
+.PHONY: help up train run lab status logs down report top bench base-image test test-unit test-long lint locks
 
 help:
-	@echo "make up | train | run SCRIPT=f.py | status | logs | down | report | top | bench | test | test-unit | test-long | base-image"
+	@echo "make up | train | run SCRIPT=f.py | status | logs | down | report | top | lab LAB=x | bench | test | test-unit | test-long | base-image"
 	@echo 'For example: make train WORKERS=4 PS=2 CPUS=0-7 ARGS="--model cnn"'
 
 up train: $(HOST)
@@ -25,6 +25,9 @@ up train: $(HOST)
 run: $(HOST)
 	@$(if $(SCRIPT),,$(error Name the script: make run SCRIPT=my.py))
 	@$(TFRIG) run $(call quote,$(SCRIPT)) $(SHAPE) $(ARGS)
+
+lab: $(HOST)
+	@$(TFRIG) lab $(if $(LAB),$(call quote,$(LAB))) $(ARGS)
 
 status logs down report top bench: $(HOST)
 	@$(TFRIG) $@ $(ARGS)

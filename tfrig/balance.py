@@ -3,10 +3,11 @@
 from tfrig.common.job import Live
 from tfrig.common.record import Result
 from tfrig.common.timeline import cpu_use
+from tfrig.findings.thresholds import BUSY_CPUS, IMPORT_SECONDS
 from tfrig.tables import node_table, work_by_worker
 
-#: A script's worker is busy when it used this much of a CPU in both halves of the last second.
-BUSY_CPUS = 0.1
+#: Importing TensorFlow keeps a worker busy too, and shows in its memory growing by more than this in a second.
+IMPORT_GROWTH_BYTES = 3 << 20
 
 
 def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
@@ -19,6 +20,10 @@ def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
     total = sum(amount or 0 for amount in work.values())
     if not total:
         raise AssertionError(f"No work was measured on any worker.\n{node_table(result)}")
+    # Idle nodes use a little CPU, and all about the same, which is no even spread of work.
+    idle = not result.examples and total < BUSY_CPUS * len(work) * (result.train_seconds or 0)
+    if idle:
+        raise AssertionError(f"The workers did next to nothing: the work was not distributed.\n{node_table(result)}")
     even = 1 / len(work)
     shares = {name: (amount or 0) / total for name, amount in work.items()}
     if uneven := [f"{name} did {share:.0%}" for name, share in shares.items() if abs(share / even - 1) > tolerance]:
@@ -34,7 +39,10 @@ def busy_workers(live: Live) -> list[str]:
     def is_computing(name: str) -> bool:
         recent = [sample for sample in live.recent[name] if sample.seconds > (live.result.setup_seconds or 0)]
         uses = [cpu_use(recent[i : i + 2]) or 0 for i in range(len(recent) - 1)]
-        return len(uses) >= 2 and min(uses) >= BUSY_CPUS
+        if len(uses) < 2 or min(uses) < BUSY_CPUS:
+            return False
+        growing = (recent[-1].memory_bytes or 0) - (recent[0].memory_bytes or 0) > IMPORT_GROWTH_BYTES
+        return not growing or (live.result.train_seconds or 0) > 2 * IMPORT_SECONDS
 
     busy = all(node.examples if live.total_examples else is_computing(node.name) for node in workers)
     return [node.name for node in workers] if busy else []

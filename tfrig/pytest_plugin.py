@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 @pytest.fixture
 def tfrig_cluster(tmp_path: Path) -> Iterator["Cluster"]:
     """A tfrig.Cluster of this test's own, with 1 ps and 2 workers. It starts on first use, and is removed after."""
-    from tfrig.scratch import scratch_cluster  # here, so that suites that do not use it start no slower
+    from tfrig.scratch import Scratch  # here, so that suites that do not use it start no slower
 
-    with scratch_cluster("pytest", tmp_path / "runs") as cluster:
-        yield cluster
+    with Scratch("pytest", tmp_path / "runs") as scratch:
+        yield scratch.cluster()

@@ -71,11 +71,15 @@ def beyond_the_lock(file: Path, pinned: dict[str, str]) -> list[str]:
         version = pinned.get(canonicalize_name(requirement.name))
         if version is None:
             lines.append(line)
-        elif version not in requirement.specifier and (not requirement.marker or requirement.marker.evaluate()):
+        elif requirement.marker and not requirement.marker.evaluate():
+            continue
+        elif requirement.url or version not in requirement.specifier:
             raise InputError(
                 f"{file} asks for {line}, which conflicts with the {requirement.name} {version} that tfrig's "
                 "TensorFlow is locked with. Loosen or remove that line."
             )
+        elif requirement.extras and canonicalize_name(requirement.name) not in _TENSORFLOWS:
+            lines.append(line)  # for what the extras bring
     return lines
 
 

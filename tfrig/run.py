@@ -34,7 +34,7 @@ class Run:
         self._on_end = on_end
         self._live = Live(result=job.result)
         self._exit_status: int | None = None
-        self._silent_seconds = 0
+        self._silent_seconds = 0.0
         self._stop_by: float | None = None
         self._trainer_gone = threading.Event()
         self._ended = threading.Event()
@@ -103,16 +103,16 @@ class Run:
 
     def _read(self) -> None:
         assert self._process.stdout is not None
-        with self._process:
-            for line in self._process.stdout:
-                self._silent_seconds = 0
-                try:
-                    message = Message.model_validate_json(line)
-                except ValueError:
-                    continue  # Compose's own words
-                with suppress(OSError):  # nobody reads our output any more, or the disk is full
-                    self._handle(message)
-        self._trainer_gone.set()
+        try:
+            with self._process:
+                for line in self._process.stdout:
+                    self._silent_seconds = -math.inf  # time spent on our own output, behind a pager say, is not silence
+                    # Lines that are no message are Compose's. Nobody may be reading our output any more.
+                    with suppress(ValueError, OSError):
+                        self._handle(Message.model_validate_json(line))
+                    self._silent_seconds = 0
+        finally:
+            self._trainer_gone.set()
 
     def _handle(self, message: Message) -> None:
         self._live = message.live or self._live

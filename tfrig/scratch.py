@@ -1,28 +1,64 @@
 """A cluster of one's own for a test, an experiment or the benchmark, which leaves the user's untouched."""
 
+import os
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
+
 from tfrig.cluster import Cluster
 from tfrig.common.errors import InputError
 from tfrig.compose_file import PACKAGED
 from tfrig.containers.engine import NoEngine
+from tfrig.data import load_dataset
+from tfrig.paths import user_path
+from tfrig.project import Project
+from tfrig.runs import name_run
+
+
+class Scratch:
+    """It has a name and a copy of the Compose file of its own. Leaving the ``with`` block removes all but the runs."""
+
+    def __init__(self, purpose: str, runs: Path) -> None:
+        self._project = Project(f"tfrig-{purpose}-{secrets.token_hex(2)}")
+        self._file = Path(shutil.copy(PACKAGED, self._project.state))
+        self._runs = runs
+        self._clusters: list[Cluster] = []
+
+    def cluster(self, workers: int = 2, ps: int = 1, gpus: str | None = None) -> Cluster:
+        """The one cluster, in this shape from its next run on."""
+        cluster = Cluster(self._project.name, file=self._file, runs=self._runs, workers=workers, ps=ps, gpus=gpus)
+        self._clusters.append(cluster)
+        return cluster
+
+    def __enter__(self) -> "Scratch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for cluster in self._clusters:
+            if cluster._latest_run:
+                cluster._latest_run.stop()
+        with suppress(NoEngine, InputError):  # it had no containers
+            self.cluster().down()
+        shutil.rmtree(self._project.state, ignore_errors=True)
 
 
 @contextmanager
-def scratch_cluster(purpose: str, runs: Path, workers: int = 2, ps: int = 1) -> Iterator[Cluster]:
-    """It has a name and a copy of the Compose file of its own, and is removed at the end. The runs are kept."""
-    cluster = Cluster(f"tfrig-{purpose}-{secrets.token_hex(2)}", runs=runs, workers=workers, ps=ps)
-    state = cluster._project.state
-    cluster._file = Path(shutil.copy(PACKAGED, state))
+def study_folder(runs: Path, name: str) -> Iterator[tuple[Path, Path, str]]:
+    """A new folder for a study's runs, and in it while the study lasts, MNIST as an .npz. Gives the data's name too."""
+    dataset = load_dataset(user_path(data) if (data := os.environ.get("TFRIG_DATA")) else None)
+    if dataset.x_train[0].size != 784 or dataset.x_train.dtype != np.uint8:
+        raise InputError(f"This needs MNIST, and TFRIG_DATA holds other data ({dataset.name}). Unset it.")
+    folder = runs.resolve() / f"{name}-{name_run(runs).path.name}"
+    folder.mkdir(parents=True)
+    archive = folder / "mnist.npz"
+    x_train, x_test = (x.reshape(-1, 28, 28) for x in (dataset.x_train, dataset.x_test))
+    np.savez(archive, x_train=x_train, y_train=dataset.y_train, x_test=x_test, y_test=dataset.y_test)
+    archive.chmod(0o644)
     try:
-        yield cluster
+        yield folder, archive, dataset.name
     finally:
-        if cluster._latest_run:
-            cluster._latest_run.stop()
-        with suppress(NoEngine, InputError):  # it had no containers
-            cluster.down()
-        shutil.rmtree(state, ignore_errors=True)
+        archive.unlink()

@@ -12,7 +12,6 @@ import numpy as np
 def settings() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("--data", required=True)
-    parser.add_argument("--model", default="mlp")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--learning-rate", type=float, default=0.1)
     parser.add_argument("--steps-per-call", type=int, default=1)
@@ -25,7 +24,7 @@ def load(settings: argparse.Namespace, split: str) -> tuple[Any, Any]:
         return data[f"x_{split}"].reshape(-1, 28, 28), data[f"y_{split}"]
 
 
-def build_model(keras: Any, name: str) -> Any:
+def build_model(keras: Any) -> Any:
     layers = keras.layers
     hidden = [layers.Flatten(), layers.Dense(128, activation="relu")]
     return keras.Sequential([keras.Input((28, 28)), *hidden, layers.Dense(10, activation="softmax")])

@@ -10,7 +10,7 @@ settings = common.settings()
 strategy = tf.distribute.ParameterServerStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())
 coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
 with strategy.scope():
-    model = common.build_model(keras, settings.model)
+    model = common.build_model(keras)
     optimizer = keras.optimizers.SGD(settings.learning_rate)
     optimizer.build(model.trainable_variables)
 loss_of = keras.losses.SparseCategoricalCrossentropy()

@@ -41,6 +41,7 @@ class Agent:
         self._child: Child | None = None
         self._gpu: str | None = None
         self._launches = 0
+        self._sampling_seconds = 0.0
         self._kills_at_launch = 0
         self._can_fork = False
         self._leased = threading.Event()
@@ -70,6 +71,7 @@ class Agent:
             run_id=self._run_id,
             lease_idle_seconds=time.monotonic() - self._renewed_at,
             launches=launches,
+            sampling_seconds=self._sampling_seconds,
             exit_code=exit_code,
             out_of_memory=exit_code is not None and self._sampler.out_of_memory_kills() > self._kills_at_launch,
             clock_seconds=time.monotonic(),
@@ -79,6 +81,7 @@ class Agent:
         with self._state:
             if self._run_id is None:
                 self._run_id = run_id
+                self._sampling_seconds = 0.0
                 self._samples.clear()
                 self._lines.clear()
                 self._samples.append(self._sampler.sample(None))
@@ -166,7 +169,7 @@ class Agent:
 
     def _sample_while_leased(self) -> None:
         while self._leased.wait():
-            started = time.monotonic()
+            started, cpu_before = time.monotonic(), time.thread_time()
             with self._state:
                 self._samples.append(self._sampler.sample(self._gpu))
                 expired = self._run_id if started - self._renewed_at > LEASE_SECONDS else None
@@ -176,6 +179,7 @@ class Agent:
                 except TfrigError as error:
                     print(f"This node is not serving: {error}.", flush=True)
             time.sleep(max(0, started + SAMPLE_SECONDS - time.monotonic()))
+            self._sampling_seconds += time.thread_time() - cpu_before
 
 
 def visible_gpus() -> list[str]:

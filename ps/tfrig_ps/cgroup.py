@@ -1,15 +1,28 @@
 """A container's own counters, from cgroup v1 or v2."""
 
+import os
+from collections.abc import Collection
 from pathlib import Path
 
 
-def read_text(path: Path | str) -> str:
-    """The file's text, or nothing where this kernel does not have it."""
-    try:
-        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - several times quicker, and this runs often
-            return file.read().decode()
-    except OSError:
-        return ""
+class KernelFiles:
+    """Reads the kernel's small files again and again. They stay open, as opening costs more than reading."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[str, int] = {}
+
+    def read(self, path: str) -> str:
+        """The file's text, or nothing where this kernel does not have it."""
+        try:
+            if path not in self._descriptors:
+                self._descriptors[path] = os.open(path, os.O_RDONLY)
+            return os.pread(self._descriptors[path], 16_384, 0).decode()
+        except OSError:
+            return ""
+
+    def keep_only(self, paths: Collection[str]) -> None:
+        for path in self._descriptors.keys() - paths:
+            os.close(self._descriptors.pop(path))
 
 
 class Cgroup:
@@ -17,6 +30,7 @@ class Cgroup:
 
     def __init__(self, root: Path = Path("/sys/fs/cgroup")) -> None:
         self._root = str(root)
+        self._files = KernelFiles()
         self._v2 = (root / "cgroup.controllers").exists()
 
     def cpu_seconds(self) -> float | None:
@@ -48,7 +62,7 @@ class Cgroup:
         return int(self._field("memory.events" if self._v2 else "memory/memory.oom_control", "oom_kill") or 0)
 
     def _read(self, name: str) -> str:
-        return read_text(f"{self._root}/{name}")
+        return self._files.read(f"{self._root}/{name}")
 
     def _field(self, name: str, key: str, unit: float = 1) -> float | None:
         _, found, rest = ("\n" + self._read(name)).partition(f"\n{key} ")

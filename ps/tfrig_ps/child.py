@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -59,6 +60,7 @@ class Child:
                 stdin=subprocess.DEVNULL if launch.command else subprocess.PIPE,
                 stdout=writer.fileno(),
                 stderr=subprocess.STDOUT,
+                process_group=0,
             )
         writer.close()
         self._polling = threading.Lock()  # a forked process's exit code can be read only once
@@ -82,13 +84,15 @@ class Child:
 
     def stop(self) -> None:
         """Kill it and all that it started, and wait until its port is free."""
-        if self.exit_code() is not None:
-            return
-        with suppress(psutil.NoSuchProcess):
-            root = psutil.Process(self._process.pid)
-            for process in [root, *root.children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        if self.exit_code() is None:
+            with suppress(psutil.NoSuchProcess):
+                root = psutil.Process(self._process.pid)
+                for process in [root, *root.children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+        if isinstance(self._process, subprocess.Popen):  # its group holds whatever it left behind on ending
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         with self._polling, suppress(subprocess.TimeoutExpired):
             if isinstance(self._process, subprocess.Popen):
                 self._process.wait(timeout=10)

@@ -1,5 +1,6 @@
 """Readings of this node: its container's where it has one, else its processes'."""
 
+import heapq
 import os
 import time
 from contextlib import suppress
@@ -8,10 +9,12 @@ import psutil
 
 from tfrig.common.timeline import Sample
 from tfrig_ps import nvml
-from tfrig_ps.cgroup import Cgroup, read_text
+from tfrig_ps.cgroup import Cgroup, KernelFiles
 
 #: Listing processes and threads costs more than reading them, so it is done less often.
-RESCAN_SECONDS = 0.5
+RESCAN_SECONDS = 1.0
+#: A node can have hundreds of threads, and a process only so many open files.
+OPEN_THREADS = 8
 
 
 def own_cpus() -> list[int] | None:
@@ -22,6 +25,7 @@ def own_cpus() -> list[int] | None:
 class Sampler:
     def __init__(self, cgroup: Cgroup | None) -> None:
         self._cgroup = cgroup
+        self._files, self._thread_files = KernelFiles(), KernelFiles()
         self._processes: list[psutil.Process] = []
         self._scanned_at = float("-inf")
         self._queued_by_thread: dict[str, int] = {}
@@ -48,7 +52,7 @@ class Sampler:
         if self._cgroup:
             cpu, memory = self._cgroup.cpu_seconds(), self._cgroup.memory_bytes()
             throttled = self._cgroup.throttled_seconds()
-            received, sent = network_bytes(read_text("/proc/net/dev"))
+            received, sent = network_bytes(self._files.read("/proc/net/dev"))
         else:  # processes on one machine share its network counters and its quota
             cpu, memory = self._process_totals()
             throttled = received = sent = None
@@ -76,7 +80,7 @@ class Sampler:
         return self._process_cpu_seconds, memory
 
     def _queued_seconds(self, rescan: bool) -> float | None:
-        """Run-queue wait, which the kernel keeps by thread. Threads that sleep are read only at a rescan."""
+        """Run-queue wait, which the kernel keeps by thread. All but the busiest are read only at a rescan."""
         paths = self._active_threads
         if rescan:
             paths = []
@@ -85,16 +89,16 @@ class Sampler:
                 with suppress(OSError):
                     paths += [f"{tasks}/{task.name}/schedstat" for task in os.scandir(tasks)]
             self._queued_by_thread = {path: self._queued_by_thread.get(path, 0) for path in paths}
-        moved = []
+        gains = {}
         for path in paths:
-            if words := read_text(path).split():
-                gained = int(words[1]) - self._queued_by_thread[path]
+            if words := self._thread_files.read(path).split():
+                gains[path] = max(0, int(words[1]) - self._queued_by_thread[path])
                 self._queued_by_thread[path] = int(words[1])
-                if gained > 0:
-                    self._queued_nanoseconds += gained
-                    moved.append(path)
+            if rescan:
+                self._thread_files.keep_only(self._active_threads)
+        self._queued_nanoseconds += sum(gains.values())
         if rescan:
-            self._active_threads = moved
+            self._active_threads = heapq.nlargest(OPEN_THREADS, filter(gains.get, gains), gains.__getitem__)
         return self._queued_nanoseconds * 1e-9 or None
 
 

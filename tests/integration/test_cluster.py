@@ -62,6 +62,7 @@ def test_scaling_by_hand_is_left_alone_and_a_lost_replica_is_replaced(running, s
     assert (rig.runs / "latest" / "result.json").exists()
 
 
+@pytest.mark.long
 def test_workers_that_outnumber_the_cores_are_told_that_they_share(running):
     said = running.tfrig("up", "--cpuset-cpus", "0").stderr
     first, second = running.containers("worker")
@@ -131,6 +132,7 @@ while True:
 """
 
 
+@pytest.mark.long
 def test_proxy_variables_draw_no_cluster_traffic(own_rig, small_data):
     variables = dict.fromkeys(("http_proxy", "https_proxy", "grpc_proxy", "HTTP_PROXY"), "http://proxy:3128")
     own_rig.original = own_rig.original.replace(
@@ -152,6 +154,7 @@ def test_proxy_variables_draw_no_cluster_traffic(own_rig, small_data):
         proxy.remove(force=True)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.getuid() != 0 or not shutil.which("setpriv"), reason="needs root, to become another user")
 def test_every_file_belongs_to_a_caller_who_is_not_root(own_rig, small_data):
     rig, socket_group = own_rig, Path("/var/run/docker.sock").stat().st_gid

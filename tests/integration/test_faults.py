@@ -59,7 +59,7 @@ def finish(rig, folder, **shape):
     ("mode", "ps", "faults"),
     [
         ("sync", 2, ["kill", "pause"]),
-        ("async", 2, ["disconnect", "recreate"]),
+        pytest.param("async", 2, ["disconnect", "recreate"], marks=pytest.mark.long),
         pytest.param("sync", 1, ["disconnect", "recreate"], marks=pytest.mark.long),
         pytest.param("async", 1, ["kill", "pause"], marks=pytest.mark.long),
     ],
@@ -145,7 +145,8 @@ def test_a_sync_run_that_is_interrupted_and_resumed_ends_with_the_same_weights(r
     assert part["examples"] + rest["examples"] == whole["examples"]
 
 
-@pytest.mark.parametrize("end", ["down", pytest.param("kill the command", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("end", ["down", "kill the command"])
 def test_nothing_stays_running_or_locked_when_a_run_is_cut_off(rig, numbered, end):
     command = rig.spawn(
         "train", "--model", COUNTING, "--data", numbered, "--epochs", ENDLESS, "--workers", 2, "--ps", 1
@@ -200,8 +201,11 @@ def test_a_step_that_takes_a_minute_is_no_dead_worker(rig, numbered):
 def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered):
     with rig.cluster().train(model=COUNTING, data=numbered, mode="sync", epochs=ENDLESS) as run:
         victim = run.wait_until_busy()[0]
-        stop_newest = "kill -STOP $(for p in /proc/[0-9]*; do grep -q forkserve[r] $p/cmdline && echo ${p#/proc/}; done | sort -n | tail -2 | head -1)"
-        rig.docker.containers.get(victim).exec_run(["sh", "-c", stop_newest])
+        stop_server = (  # the one process whose parent is also a forkserver
+            "import psutil; forked = lambda p: p and 'forks' + 'erver' in str(p.cmdline());"
+            "[p.suspend() for p in psutil.process_iter() if forked(p) and forked(p.parent())]"
+        )
+        rig.docker.containers.get(victim).exec_run(["python", "-c", stop_server])
         await_event(run, "worker-joined", victim)
         await_work(run, victim)
     assert_exact(run.folder)

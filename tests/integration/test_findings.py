@@ -12,6 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from rig import ENDLESS, SCRIPTS, eventually
+from tfrig import assert_balanced
 from tfrig.common.timeline import Sample
 
 SYMPTOMS = SCRIPTS / "symptoms.py"
@@ -127,9 +128,9 @@ def test_a_ps_short_of_cpu_is_the_bottleneck(docker_rig):
     [
         ("no_strategy", 1, "not-distributed", "trainer"),
         ("serial_phase", 1, "serial-phase", "trainer"),
-        ("many_variables", 1, "slow-start", "trainer"),
-        ("memory_growth", 1, "memory-growth", "trainer"),
-        ("ps_imbalance", 2, "ps-imbalance", "ps"),
+        pytest.param("many_variables", 1, "slow-start", "trainer", marks=pytest.mark.long),
+        pytest.param("memory_growth", 1, "memory-growth", "trainer", marks=pytest.mark.long),
+        pytest.param("ps_imbalance", 2, "ps-imbalance", "ps", marks=pytest.mark.long),
     ],
 )
 def test_a_scripts_fault_is_found_on_its_node(rig, symptom, ps, code, role):
@@ -138,6 +139,9 @@ def test_a_scripts_fault_is_found_on_its_node(rig, symptom, ps, code, role):
     result = rig.cluster(ps=ps).run(SYMPTOMS, symptom).wait()
     assert result.status == "finished"
     assert (code, names(result, role)[0]) in found(result)
+    if code == "not-distributed":
+        with pytest.raises(AssertionError, match="not distributed"):
+            assert_balanced(result)
     evidence = next(finding.evidence for finding in result.findings if finding.code == code)
     assert {"serial-phase": "every 1.", "slow-start": "variable creation"}.get(code, "") in evidence
 

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_from_an_empty_folder(rig, install, source, small_data, tmp_path):
     environment = install(source)
     command = [sys.executable, "-m", "tfrig", "train", "-p", rig.project, "--json", "--data", small_data]

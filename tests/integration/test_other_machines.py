@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from hosts import Hosts, can_make_hosts
-from rig import SCRIPTS, Rig
+from rig import REPOSITORY, SCRIPTS, Rig
 from tfrig.common.errors import TfrigError
 from tfrig.common.spec import parse_spec
 from tfrig_trainer.probe import probe_cluster
@@ -61,7 +61,12 @@ def test_servers_of_tfrig_serve_plain_clients_and_are_measured(trainer, hosts, s
     times = [sample[0] for samples in timeline["samples"].values() for sample in samples]
     assert min(times) >= 0 and max(times) <= timeline["phases"][-1]["end"] + 1
 
-    client = [*hosts.here, sys.executable, SCRIPTS / "plain_client.py", f"grpc://{spec['worker'][0]}"]
+    client = [
+        *hosts.here,
+        sys.executable,
+        REPOSITORY / "examples/labs/servers/client.py",
+        f"grpc://{spec['worker'][0]}",
+    ]
     assert subprocess.run(client, capture_output=True, text=True, timeout=120).stdout == "42\n"
     assert [log.read_text().count("can run code") for log in logs] == [1, 1, 1]
 

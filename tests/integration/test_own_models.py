@@ -39,12 +39,29 @@ def build_model():
 
 
 def test_dropout_batch_norm_and_adam_train_and_the_model_scores_the_same_in_a_fresh_process(rig, small_data):
-    run = rig.cluster().train(model=EXAMPLES / "model.py", data=small_data, mode="sync")
+    run = rig.cluster().train(model=EXAMPLES / "model.py", data=small_data)
     result = run.wait()
     assert result.test_accuracy > 0.83 and result.config["learning_rate"] == 0.002
     command = [sys.executable, "-c", SCORE, run.folder / "model.keras", small_data]
     fresh = subprocess.run(command, capture_output=True, check=True, timeout=120).stdout
     assert float(fresh) == pytest.approx(result.test_accuracy, abs=2e-4)
+
+
+def test_a_stale_change_cannot_push_a_moving_statistic_past_what_the_workers_saw():
+    """Two workers pull a variance of 1, and both find 0.02. Adding both their changes in full would give -0.96."""
+    import tensorflow as tf
+
+    from tfrig_trainer import graphs, layout
+
+    names = graphs.Names(layout.Layout([np.ones(1, np.float32)], 1, untrained=[0]), on_trainer=True)
+    names.devices = ["/device:CPU:0"]
+    store = graphs.StoreGraph(names)
+    with store.graph.as_default(), tf.compat.v1.Session() as session:
+        session.run(store.write, {store.values[0][0]: [1]})
+        for key in range(2):
+            session.run(tf.raw_ops.MapStage(key=np.int64(key), indices=[0], values=[[0.02]], **names.stage))
+            session.run(store.commit, {store.commits: [[key, 1]]})
+        assert session.run(store.read)[0][0] == pytest.approx([0.02], abs=1e-6)
 
 
 def test_regression_from_a_csv_with_a_frozen_layer_and_a_sibling_import(rig, tmp_path):
@@ -75,6 +92,7 @@ def test_a_model_file_that_cannot_work_is_refused_at_once(rig, tmp_path, source,
     assert words in rig.tfrig("train", "--model", tmp_path / "my.py", status=2).stderr
 
 
+@pytest.mark.long
 def test_a_data_function_is_read_on_the_workers(rig, small_data, tmp_path):
     folder = tmp_path / "records"
     folder.mkdir(mode=0o755)

@@ -19,7 +19,7 @@ index = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
 seen = [sibling.WORD, os.environ["SECRET"], open("notes.txt").read(), *(open(path).read() for path in sys.argv[2:])]
 pathlib.Path(os.environ["TFRIG_RUN_DIR"], f"{index}.json").write_text(json.dumps([sys.argv[1], *seen]))
 print("[bold]hello from", index)
-while index == 0 or not os.path.exists("0.json"):
+while index == 0 or not os.path.exists(os.environ["TFRIG_RUN_DIR"] + "/0.json"):
     time.sleep(0.1)
 sys.exit(3)
 """
@@ -35,7 +35,7 @@ def test_a_parameter_server_script_saves_from_two_ps_what_another_process_restor
     saved = tf.train.load_checkpoint(str(rig.runs / "latest" / "line"))
     assert saved.get_tensor("intercept/.ATTRIBUTES/VARIABLE_VALUE") == pytest.approx(2, abs=0.01)
     assert saved.get_tensor("slopes/.ATTRIBUTES/VARIABLE_VALUE")[0] == pytest.approx(3, abs=0.01)
-    assert not any(path.is_symlink() for path in (rig.runs / "latest").iterdir())
+    assert not any(path.is_symlink() for path in (rig.runs / "latest").rglob("*"))
 
 
 @pytest.mark.parametrize("on", ["workers", pytest.param("chief", marks=pytest.mark.long)])
@@ -46,6 +46,7 @@ def test_fit_under_a_strategy_is_explained_with_keras_3_and_works_with_keras_2(r
     assert len(losses) == (2 if on == "workers" else 1) and max(map(float, losses)) < 0.01
 
 
+@pytest.mark.long
 def test_a_script_can_start_its_own_servers(rig):
     output = rig.tfrig("run", "--on", "all", "--workers", 2, "--ps", 1, SCRIPTS / "own_servers.py").stdout
     assert re.findall(r"ran on /job:(\w+)/replica:0/task:(\d)", output) == [
@@ -81,6 +82,7 @@ def test_every_node_has_the_scripts_surroundings_and_the_first_failure_stops_the
     assert "a b=$c" not in (folder / "result.json").read_text() + (folder / "report.html").read_text()
 
 
+@pytest.mark.long
 def test_a_single_process_has_every_cpu_and_a_failed_download_is_explained(rig, tmp_path):
     script = tmp_path / "my.py"
     lines = ["import os, urllib.request", "print(sorted(os.sched_getaffinity(0)), 'TF_CONFIG' in os.environ)"]

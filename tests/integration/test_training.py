@@ -22,7 +22,7 @@ def load_model(folder):
     return keras.saving.load_model(folder / "model.keras")
 
 
-@pytest.mark.parametrize("model", ["softmax", "mlp", "cnn"])
+@pytest.mark.parametrize("model", ["softmax", "mlp", pytest.param("cnn", marks=pytest.mark.long)])
 def test_defaults_reach_their_accuracy_and_the_saved_model_scores_the_same(rig, mnist, model):
     done = rig.tfrig("train", "--json", "--model", model, "--mode", "sync", "--workers", 2, "--ps", 1)
     result, folder = json.loads(done.stdout), rig.runs / "latest"
@@ -45,6 +45,7 @@ def test_mlp_keeps_its_accuracy_with_other_worker_counts(rig, mnist, workers, mo
     assert result.test_accuracy >= FLOORS[mnist.name]["mlp on 8" if workers == 8 else "mlp"]
 
 
+@pytest.mark.long
 def test_sync_with_one_seed_gives_the_same_weights_with_dropout_too(rig, small_data):
     def weights(seed):
         return rig.cluster().train(model="cnn", data=small_data, mode="sync", epochs=2, seed=seed).wait().weights_sha256

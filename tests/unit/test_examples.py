@@ -48,3 +48,8 @@ def test_a_shape_that_does_not_fit_is_refused_with_both_shapes(wanted):
 )
 def test_classes_are_one_whole_number_for_each_example(y, expected):
     assert Examples(np.zeros((2, 4)), np.array(y), 1.0).has_classes == expected
+
+
+def test_axes_in_another_order_are_refused_and_not_scrambled():
+    with pytest.raises(InputError, match=r"\(3, 8, 8\)"):
+        Examples(np.zeros((2, 8, 8, 3)), np.zeros(2), 1).shaped((3, 8, 8))

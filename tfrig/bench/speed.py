@@ -1,23 +1,24 @@
 """Training speed: each contender in turn, on fresh servers, several times over."""
 
+import io
 import json
-import statistics
-import time
-from collections.abc import Callable
+import os
+from contextlib import redirect_stdout
 from pathlib import Path
+from statistics import median
 
-import numpy as np
 from pydantic import BaseModel
 
-from tfrig.cluster import Cluster
 from tfrig.common.errors import TfrigError
+from tfrig.common.folder import RunFolder
 from tfrig.common.record import Result
+from tfrig.common.timeline import Timeline
 from tfrig.console import say
+from tfrig.explain import explain
 from tfrig.paths import ASSETS
 from tfrig.run import Run
-from tfrig.scratch import scratch_cluster
+from tfrig.scratch import Scratch, study_folder
 from tfrig.tables import table
-from tfrig.training import plan_training
 
 REPEATS = 3
 
@@ -33,6 +34,8 @@ class Benchmark(BaseModel):
     dataset: str
     versions: dict[str, str]
     rows: list[Row]
+    #: CPU time spent on sampling in tfrig's runs, as a share of all that their CPUs had.
+    sampling_share: float
 
     def text(self) -> str:
         rows = [
@@ -44,47 +47,45 @@ class Benchmark(BaseModel):
             ]
             for row in self.rows
         ]
-        return table((f"mlp on {self.dataset}", "examples/s", "range", "against stock"), rows)
+        return table((f"mlp on {self.dataset}", "examples/s", "range", "against stock"), rows) + (
+            f"\nSampling took {self.sampling_share:.2%} of the CPUs' time."
+        )
 
 
 def run_benchmark(runs: Path) -> Benchmark:
-    dataset = plan_training({}, None).dataset
-    folder = runs.resolve() / f"bench-{time.strftime('%Y%m%d-%H%M%S')}"
-    folder.mkdir(parents=True)
-    data = folder / "data.npz"
-    np.savez(data, x_train=dataset.x_train, y_train=dataset.y_train)
-    data.chmod(0o644)
     versions: dict[str, str] = {}
+    stock_rates, own_rates, sampling_shares = [], [], []
 
     def finished(run: Run) -> Result:
-        with run:
+        with redirect_stdout(io.StringIO()):  # a peer's output is in its run's logs
             result = run.wait()
         if result.status != "finished":
             raise TfrigError(f"The benchmark's run in {run.folder} did not finish: {result.error}")
         versions.update(result.versions)
         return result
 
-    def stock(cluster: Cluster) -> float:
-        run = cluster.run(ASSETS / "examples/bench/stock.py", f"--data={data}", volumes=[f"{data}:ro"])
-        finished(run)
-        return float(json.loads((run.folder / "measured.json").read_text())["examples_per_second"])
-
-    contenders: dict[str, Callable[[Cluster], float]] = {
-        "ParameterServerStrategy, 1 step a call": stock,
-        "tfrig, defaults": lambda cluster: finished(cluster.train()).examples_per_second or 0,
-    }
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
-    try:
-        with scratch_cluster("bench", folder) as cluster:
-            for repeat in range(REPEATS):
-                for name, measure in contenders.items():
-                    rates[name].append(measure(cluster))
-                    say(f"Round {repeat + 1} of {REPEATS}: {name}: {rates[name][-1]:,.0f} examples/s")
-    finally:
-        data.unlink()
-    medians = [statistics.median(values) for values in rates.values()]
+    with study_folder(runs, "bench") as (folder, data, dataset), Scratch("bench", folder) as scratch:
+        for repeat in range(1, REPEATS + 1):
+            run = scratch.cluster().run(ASSETS / "examples/bench/stock.py", f"--data={data}", volumes=[f"{data}:ro"])
+            finished(run)
+            stock_rates.append(json.loads((run.folder / "measured.json").read_text())["examples_per_second"])
+            run = scratch.cluster().train(data=data)
+            own_rates.append(finished(run).examples_per_second or 0)
+            sampling_shares.append(_sampling_share(*explain(RunFolder(run.folder))))
+            say(f"Round {repeat} of {REPEATS}: stock {stock_rates[-1]:,.0f}, tfrig {own_rates[-1]:,.0f} examples/s")
     rows = [
-        Row(name=name, examples_per_second=values, median=median, ratio_to_stock=median / medians[0])
-        for (name, values), median in zip(rates.items(), medians, strict=True)
+        Row(
+            name=name,
+            examples_per_second=rates,
+            median=median(rates),
+            ratio_to_stock=median(rates) / median(stock_rates),
+        )
+        for name, rates in (("ParameterServerStrategy, 1 step a call", stock_rates), ("tfrig, defaults", own_rates))
     ]
-    return Benchmark(dataset=dataset.name, versions=versions, rows=rows)
+    return Benchmark(dataset=dataset, versions=versions, rows=rows, sampling_share=median(sampling_shares))
+
+
+def _sampling_share(result: Result, timeline: Timeline) -> float:
+    """Measured directly: a run with sampling and one without would differ by far more from noise alone."""
+    cpus = {cpu for node in result.nodes for cpu in node.cpus or ()}
+    return sum(timeline.sampling_seconds.values()) / timeline.phases[-1].end / (len(cpus) or os.cpu_count() or 1)

@@ -1,5 +1,6 @@
 """The ``tfrig`` command."""
 
+import io
 import signal
 import sys
 from typing import Annotated
@@ -25,6 +26,7 @@ COMMANDS = (
     cluster_commands.down,
     cluster_commands.fault,
     cluster_commands.server,
+    study_commands.lab,
     study_commands.bench,
 )
 for command in COMMANDS:
@@ -54,6 +56,8 @@ def _common(
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a script may print what this terminal cannot show
     try:
         app(prog_name="tfrig")
     except TfrigError as error:

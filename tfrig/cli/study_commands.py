@@ -1,9 +1,31 @@
 """The commands that run studies on clusters of their own."""
 
 from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit
 
 from tfrig.bench.speed import run_benchmark
 from tfrig.cli.options import File, Json, ProjectName, json_output
+from tfrig.lab import list_labs, run_lab
+from tfrig.tables import table
+
+
+def lab(
+    name: Annotated[str | None, Argument(help="Leave it out for a list.")] = None,
+    json: Json = False,
+    project: ProjectName = None,
+    file: File = None,
+) -> None:
+    """Reproduce a classic puzzle of distributed TensorFlow on a cluster of its own, then fix it."""
+    with json_output(json) as emit:
+        if name is None:
+            print(table(("lab", "question"), list(list_labs().root.items()), left=2))
+            emit(list_labs())
+            return
+        outcome = run_lab(name, Path("runs"))
+        emit(outcome)
+    raise Exit(1 if outcome.status == "failed" else 0)
 
 
 def bench(json: Json = False, project: ProjectName = None, file: File = None) -> None:

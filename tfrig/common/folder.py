@@ -39,6 +39,10 @@ class RunFolder:
         return self.path / "tensorboard"
 
     @property
+    def script_cwd(self) -> Path:
+        return self.path / "cwd"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

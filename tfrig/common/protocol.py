@@ -63,6 +63,7 @@ class Report(BaseModel):
     launches: int
     exit_code: int | None  # of the latest launch
     out_of_memory: bool
+    sampling_seconds: float = 0  # the CPU time that this run's samples have cost
     samples: list[Sample] = []
     lines: list[str] = []
 

@@ -72,6 +72,7 @@ class Timeline(BaseModel):
     sample_columns: tuple[str, ...] = Sample._fields
     samples: dict[str, list[Sample]] = {}
     ready_seconds: dict[str, float] = {}  # when each node first answered
+    sampling_seconds: dict[str, float] = {}  # the CPU time that each node spent on its samples
     phases: list[Phase] = []
     progress: list[Progress] = []
     worker_times: dict[str, WorkerTime] = {}

@@ -4,7 +4,7 @@ from tfrig.common.record import Finding, Result
 from tfrig.common.timeline import Timeline
 from tfrig.findings import exchange, spread, time_course
 from tfrig.findings import thresholds as limits
-from tfrig.findings.view import Suspect, View
+from tfrig.findings.view import Span, Suspect, View
 
 RULES = {
     "not-distributed": spread.not_distributed,
@@ -31,6 +31,8 @@ def find(result: Result, timeline: Timeline) -> list[Finding]:
     """The findings, most costly first."""
     run = View(result, timeline)
     found = [suspect for rule in RULES.values() for suspect in rule(run) if _matters(suspect)]
+    starts = [suspect.span for suspect in found if suspect.finding.code == "slow-start"]
+    found = [s for s in found if s.finding.code == "slow-start" or not any(_mostly_in(s.span, span) for span in starts)]
     codes = {suspect.finding.code for suspect in found}
     found = [suspect for suspect in found if not EXPLAINED_BY.get(suspect.finding.code, set()) & codes]
     return [suspect.finding for suspect in sorted(found, key=lambda suspect: -suspect.cost_seconds)]
@@ -40,3 +42,8 @@ def _matters(suspect: Suspect) -> bool:
     seconds = suspect.span.seconds
     least_cost = max(limits.MIN_COST_SECONDS, limits.MIN_COST_SHARE * seconds)
     return seconds >= limits.MIN_SECONDS and suspect.cost_seconds >= least_cost
+
+
+def _mostly_in(span: Span, start_up: Span) -> bool:
+    """Whatever else a slow start shows, such as idle workers or growing memory, is only its symptom."""
+    return Span(max(span.start, start_up.start), min(span.end, start_up.end)).seconds >= 0.9 * span.seconds

@@ -9,7 +9,7 @@ from tfrig.findings.view import Suspect, View, suspect
 
 
 def not_distributed(run: View) -> Iterator[Suspect]:
-    if run.place == "chief" and run.workers and not run.work.seconds:
+    if run.place == "chief" and run.workers and not run.busy_from(run.nodes("worker")):
         (chief,) = run.nodes("trainer")
         own = run.cpus(chief, run.whole)
         others = sum(run.cpus(name, run.whole) for name in run.workers + run.nodes("ps"))

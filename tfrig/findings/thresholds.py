@@ -43,7 +43,7 @@ PERIOD_SPREAD = 0.35
 #: slow-start: a node is late when it answers this long after the first. Healthy ones differ by under a second.
 LATE_SECONDS = 4.0
 #: CPU time on the ps tasks before any training. Connecting and creating a few variables takes about 0.1 s.
-PS_SETUP_CPU_SECONDS = 0.4
+PS_SETUP_CPU_SECONDS = 0.3
 
 #: memory-growth: allocators and caches settle within this much, and not in every quarter of the time.
 MIN_GROWTH_BYTES = 64 << 20

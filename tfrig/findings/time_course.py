@@ -46,7 +46,7 @@ def find_saw_tooth(run: View, span: Span) -> SawTooth | None:
 
 def serial_phase(run: View) -> Iterator[Suspect]:
     # Importing TensorFlow is one long trough at the start, which is left out as any cut one is.
-    span = run.work if run.place == "chief" else run.whole
+    span = run.work if run.place == "chief" else run.steady
     end = Span(max(span.start, span.end - DETAILED_SECONDS), span.end)
     if not (tooth := find_saw_tooth(run, end) or find_saw_tooth(run, span)):
         return
@@ -54,11 +54,13 @@ def serial_phase(run: View) -> Iterator[Suspect]:
     at_work = {node.name: np.nansum([run.cpus(node.name, t) for t in troughs]) for node in run.result.nodes}
     low = float(np.mean([sum(run.cpus(name, trough) for name in run.computers) for trough in troughs]))
     cost = (tooth.peak_cpus - low) / tooth.peak_cpus * length / tooth.period_seconds
+    # Waves that are there as far back as they can be seen are taken to have been there before.
+    from_the_start = span.start < end.start <= troughs[0].start < end.start + 2 * tooth.period_seconds
     yield suspect(
         "serial-phase",
         max(at_work, key=at_work.__getitem__),
         cost,
-        Span(troughs[0].start, troughs[-1].start + tooth.period_seconds),
+        Span(span.start if from_the_start else troughs[0].start, troughs[-1].start + tooth.period_seconds),
         f"Use falls from {tooth.peak_cpus:.1f} CPUs to {low:.1f} every {tooth.period_seconds:.1f} s, for "
         f"{length:.1f} s: {length / tooth.period_seconds:.0%} of the time. Without these troughs the run would be "
         f"up to {1 / (1 - min(cost, 0.99)):.1f} times as fast.",
@@ -81,7 +83,7 @@ def slow_start(run: View) -> Iterator[Suspect]:
         if seconds >= limits.LATE_SECONDS:
             evidence = f"A late node: it started {seconds:.1f} s after the first, and the others waited for it."
             advice = "The time did not go into creating variables. See that node's log and its host's load."
-            yield suspect("slow-start", name, 1, Span(0, seconds), evidence, advice)
+            yield suspect("slow-start", name, 1, Span(first, first + seconds), evidence, advice)
 
     # With --on all, every node is busy importing TensorFlow at first, and nothing can be told apart.
     if run.place == "chief" and run.nodes("ps") and max(late.values(), default=0) < limits.LATE_SECONDS:
@@ -89,16 +91,19 @@ def slow_start(run: View) -> Iterator[Suspect]:
 
 
 def _slow_variables(run: View) -> Iterator[Suspect]:
-    # One busy worker may only be the session's master, sending out the graph.
-    training_from = run.busy_from(run.workers)[min(2, len(run.workers)) - 1 :]
-    span = Span(run.whole.start, training_from[0] if training_from else run.whole.end)
+    starts = run.busy_from(run.workers)
+    span = Span(
+        run.whole.start, max(starts[:2], default=0) if len(starts) >= min(2, len(run.workers)) else run.whole.end
+    )
     (chief,) = run.nodes("trainer")
     on_chief = run.cpus(chief, span) * span.seconds
     # Without what a ps uses when idle, which the first seconds of any script show.
     quiet = Span(span.start + 0.5, span.start + 2)
     on_ps = sum((run.cpus(name, span) - run.cpus(name, quiet)) * span.seconds for name in run.nodes("ps"))
-    lone_worker = any(run.cpus(name, span) > on_chief / max(span.seconds, 1e-9) / 2 for name in run.workers)
-    if on_chief >= limits.IMPORT_SECONDS and on_ps >= limits.PS_SETUP_CPU_SECONDS and not lone_worker:
+    times = span.steps()
+    use = [np.diff(run.at(name, "cpu_seconds", times)) / np.diff(times) for name in run.workers if span.seconds]
+    working = np.mean(np.max(use, axis=0) >= 3 * limits.BUSY_CPUS) if use else 1
+    if span.seconds >= limits.IMPORT_SECONDS and on_ps >= limits.PS_SETUP_CPU_SECONDS and working < 0.5:
         yield suspect(
             "slow-start",
             chief,
@@ -106,17 +111,25 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
             span,
             f"Slow variable creation, not a late node: every node answered, and for {span.seconds:.1f} s the workers "
             f"waited while the chief used {on_chief:.1f} CPU seconds and the ps tasks {on_ps:.1f}.",
-            "Each variable costs ops and round trips, whatever its size. Use fewer and larger ones.",
+            "Each variable costs ops and round trips, whatever its size. Use fewer and larger ones, or pack "
+            "them with tfrig_ps.packed.PackedVariables.",
         )
 
 
 def memory_growth(run: View) -> Iterator[Suspect]:
-    start = run.whole.start + (limits.IMPORT_SECONDS if run.place else 0)
-    span = Span(start, run.whole.end - 0.5)  # a process that ends gives its memory back
     for node in run.result.nodes:
+        began = run.busy_from([node.name]) if run.place in ("workers", "all") else []  # it may have been late
+        start = max([run.whole.start, *began]) + (limits.IMPORT_SECONDS if run.place else 0)
+        times = Span(start, max(start, run.whole.end)).steps()
+        # Up to its peak, since a process that is ending gives its memory back.
+        span = Span(start, float(times[np.argmax(np.nan_to_num(run.at(node.name, "memory_bytes", times)))]))
         held = run.at(node.name, "memory_bytes", np.linspace(span.start, span.end, 5))
         growth = held[-1] - held[0]
-        if span.seconds and growth >= limits.MIN_GROWTH_BYTES and np.diff(held).min() >= growth / 10:
+        if (
+            span.seconds > (run.whole.end - start) / 2
+            and growth >= limits.MIN_GROWTH_BYTES
+            and np.diff(held).min() >= growth / 10
+        ):
             yield suspect(
                 "memory-growth",
                 node.name,

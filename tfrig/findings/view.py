@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -50,15 +51,29 @@ class View:
         start = result.setup_seconds or 0.0
         #: All of the training or the script.
         self.whole = Span(start, start + (result.train_seconds or 0.0))
+        kinds = ("worker-lost", "worker-joined", "out-of-memory", "ps-lost", "ps-recovered")
+        self._changes = [
+            event for event in result.events if event.kind in kinds and start < event.seconds < self.whole.end
+        ]
+        #: The longest part of it in which no node came or went.
+        self.steady = max(
+            (Span(*ends) for ends in pairwise([start, *(event.seconds for event in self._changes), self.whole.end])),
+            key=lambda span: span.seconds,
+        )
 
     def nodes(self, role: Role) -> list[str]:
         return [node.name for node in self.result.nodes if node.role == role]
 
     @cached_property
     def workers(self) -> list[str]:
-        """The measured workers that were there throughout. What befell the others is in the events."""
-        changed = {e.node for e in self.result.events if e.kind in ("worker-lost", "worker-joined", "out-of-memory")}
-        return [name for name in self.nodes("worker") if name in self._tables and name not in changed]
+        """The measured workers that took part in the steady span. What befell the others is in the events."""
+
+        def took_part(name: str) -> bool:
+            kinds = [event.kind for event in self._changes if event.node == name and event.seconds <= self.steady.start]
+            first_seen = self.timeline.ready_seconds.get(name, 0)
+            return kinds[-1] == "worker-joined" if kinds else first_seen <= self.whole.start
+
+        return [name for name in self.nodes("worker") if name in self._tables and took_part(name)]
 
     @cached_property
     def computers(self) -> list[str]:
@@ -70,11 +85,11 @@ class View:
     @cached_property
     def work(self) -> Span:
         """The part of the run in which the workers should be busy: for a script, not its start-up."""
-        if self.place is None:
-            return self.whole
+        start = self.whole.start + (limits.IMPORT_SECONDS if self.place else 0)
         if self.place == "chief":
-            return Span(min(self.busy_from(self.workers), default=self.whole.end), self.whole.end)
-        return Span(self.whole.start + limits.IMPORT_SECONDS, self.whole.end)
+            # From the second busy worker, if there is one. The first may only be a session's master, setting up.
+            start = max(self.busy_from(self.workers)[:2], default=self.whole.end)
+        return Span(max(start, self.steady.start), self.steady.end)
 
     def busy_from(self, names: Iterable[str]) -> list[float]:
         """In order, when each of these nodes began its first second of work, if it did."""

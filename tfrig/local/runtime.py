@@ -67,6 +67,9 @@ class Supervised:
 
     def kill_trainer(self) -> None:
         if self._process:
+            with suppress(psutil.Error):  # scripts have process groups of their own
+                for process in psutil.Process(self._process.pid).children(True) if self._process.poll() is None else ():
+                    process.kill()
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
@@ -95,7 +98,7 @@ class LocalRuntime(Supervised):
         pool = allowed_cpus(read_topology(), shape.cpus or file.cpuset, os.environ.get("TFRIG_CPUSET"))
         plan = plan_cpus(pool, workers, ps)
         gpus = ",".join(gpu.uuid for gpu in select_gpus(shape.gpus, os.environ, list_gpus())) if shape.gpus else ""
-        self._choose_isolation()
+        self.in_namespace = choose_isolation(self._explicit)
         self.environment = tensorflow_environment(cuda=bool(gpus), requirements=needs.requirements) | {
             "CUDA_VISIBLE_DEVICES": ""
         }
@@ -124,16 +127,19 @@ class LocalRuntime(Supervised):
             self.nodes.append(Process(command=command, cpus=cpus, environment=environment))
             yield Address(name=f"{self._project.name}-{role}-{number}", role=role, host="127.0.0.1", port=port)
 
-    def _choose_isolation(self) -> None:
-        self.in_namespace = can_isolate()
-        exposure = "anyone who can reach this machine could run code on its TensorFlow servers"
-        if not self.in_namespace and not self._explicit:
-            raise TfrigError(
-                f"This system allows no private network for local processes, so {exposure}. "
-                "Start Docker, or accept that with TFRIG_RUNTIME=local."
-            )
-        if not self.in_namespace:
-            say(f"Warning: this system allows no private network. While the run lasts, {exposure}.")
+
+def choose_isolation(explicit: bool) -> bool:
+    """Whether local servers get a network of their own. Without one, they run only at the user's explicit wish."""
+    if can_isolate():
+        return True
+    exposure = "anyone who can reach this machine could run code on its TensorFlow servers"
+    if not explicit:
+        raise TfrigError(
+            f"This system allows no private network for local processes, so {exposure}. "
+            "To accept that, set TFRIG_RUNTIME=local."
+        )
+    say(f"Warning: this system allows no private network. While this command lasts, {exposure}.")
+    return False
 
 
 def can_isolate() -> bool:

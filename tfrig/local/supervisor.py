@@ -37,8 +37,7 @@ def supervise(orders: Orders) -> int:
     if sys.platform == "linux":  # so that whatever a script leaves behind stays among our descendants
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if orders.in_namespace:
-        with socket.socket() as handle:
-            fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        raise_loopback()
     try:
         for node in orders.nodes:
             _start(node, subprocess.DEVNULL)
@@ -51,6 +50,12 @@ def supervise(orders: Orders) -> int:
         return 1 if code is None else code if code >= 0 else 128 - code
     finally:
         _kill_descendants()
+
+
+def raise_loopback() -> None:
+    """A new network namespace starts with its loopback down."""
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
 def _start(process: Process, pipes: int | None) -> subprocess.Popen[bytes]:

@@ -25,9 +25,11 @@ MAX_BATCH_SIZE = 1000
 def evaluate_and_save(recipe: Recipe, weights: Arrays, recorder: Recorder) -> None:
     recipe.model.set_weights(weights)
     recorder.result.weights_sha256 = hashlib.sha256(b"".join(weight.tobytes() for weight in weights)).hexdigest()
-    _save(recipe.model, recorder.folder.model)
-    if recipe.test:
-        _evaluate(recipe, recipe.test, recorder)
+    try:
+        if recipe.test:
+            _evaluate(recipe, recipe.test, recorder)
+    finally:  # neither is lost if the other fails
+        _save(recipe.model, recorder.folder.model)
 
 
 def _save(model: Any, path: Path) -> None:
@@ -47,6 +49,8 @@ def _evaluate(recipe: Recipe, test: Examples, recorder: Recorder) -> None:
         recorder.channel.check_stop()
         x, wanted = tf.convert_to_tensor(scaled(stored, test.scale)), targets(y, recipe)
         outputs = model(x, training=False)
+        if not all(np.isfinite(np.asarray(part, np.float64)).all() for part in tf.nest.flatten(outputs)):
+            raise TfrigError("The trained model gives NaN or infinity on the test data. Check that data and the model.")
         count += len(y)
         if model.loss or model.losses:
             loss_sum += float(model.compute_loss(x, wanted, outputs, training=False)) * len(y)

@@ -47,7 +47,10 @@ class Examples:
             if len(padded) == len(shape) and all(a in (None, b) for a, b in zip(shape, padded, strict=True)):
                 return replace(self, x=self.x.reshape(len(self), *padded))
         elif math.prod(sizes := [size or 0 for size in shape]) == math.prod(stored):
-            return replace(self, x=self.x.reshape(len(self), *sizes))
+            # Between two shapes that both have structure, such as 32x32x3 and 3x32x32, a reshape would scramble.
+            ours, theirs = ([size for size in axes if size > 1] for axes in (stored, sizes))
+            if ours == theirs or min(len(ours), len(theirs)) <= 1:
+                return replace(self, x=self.x.reshape(len(self), *sizes))
         raise InputError(
             f"The model takes examples of shape {shape}, and the data's have shape {stored}. "
             "Change the model's keras.Input, or pass other --data."

@@ -89,12 +89,19 @@ class StoreGraph:
     def _add_staged(self, commits: Any, shards: list[Any]) -> Any:
         vectors = self._names.layout.vectors
 
+        # Read only where it is needed: while a read is in use, adding to the shard has to copy it.
+        current = [
+            ops.ReadVariableOp(resource=s, dtype=v.dtype) if v.is_blended else None
+            for s, v in zip(shards, vectors, strict=True)
+        ]
+
         def weighted(row: Any) -> list[Any]:
-            changes = self._names.unstage(tf.cast(commits[row, 0], tf.int64))
-            return [
-                tf.reshape(change if vector.is_summed else change * tf.cast(commits[row, 1], change.dtype), [-1])
-                for vector, change in zip(vectors, changes, strict=True)
-            ]
+            parts = []
+            staged = self._names.unstage(tf.cast(commits[row, 0], tf.int64))
+            for vector, value, now in zip(vectors, staged, current, strict=True):
+                change = tf.reshape(value, [-1]) - now if vector.is_blended else tf.reshape(value, [-1])
+                parts.append(change if vector.is_summed else change * tf.cast(commits[row, 1], change.dtype))
+            return parts
 
         count = tf.shape(commits)[0]
         _, totals = tf.while_loop(  # in the order given, so that rounding is the same every time

@@ -1,7 +1,7 @@
-"""Where the weights live: one flat vector for each dtype, cut into even shards over the ps tasks."""
+"""Where the weights live: one flat vector for each dtype and way of merging, cut into even shards over the ps tasks."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,9 @@ class Vector:
     weights: list[int]  # indexes into the model's weights
     sizes: list[int]  # of those weights, in elements
     shard_sizes: list[int]  # one for each ps
+    #: Floats that are not trained, such as BatchNormalization's moving statistics, are estimates. Adding a stale
+    #: change to one overshoots, and can make a variance negative, so they are moved towards the worker's value.
+    is_blended: bool
 
     @property
     def is_summed(self) -> bool:
@@ -23,15 +26,18 @@ class Vector:
 
 
 class Layout:
-    def __init__(self, weights: Arrays, tasks: int) -> None:
+    def __init__(self, weights: Arrays, tasks: int, untrained: Collection[int] = ()) -> None:
         self.tasks = tasks
         self.shapes = [weight.shape for weight in weights]
         self.vectors: list[Vector] = []
-        for dtype in dict.fromkeys(weight.dtype for weight in weights):
-            members = [i for i, weight in enumerate(weights) if weight.dtype == dtype]
+        kinds = [(w.dtype, i in untrained and np.issubdtype(w.dtype, np.floating)) for i, w in enumerate(weights)]
+        for dtype, blended in dict.fromkeys(kinds):
+            members = [i for i, kind in enumerate(kinds) if kind == (dtype, blended)]
             sizes = [weights[i].size for i in members]
             whole, extra = divmod(sum(sizes), tasks)
-            self.vectors.append(Vector(dtype, members, sizes, [whole + (task < extra) for task in range(tasks)]))
+            self.vectors.append(
+                Vector(dtype, members, sizes, [whole + (task < extra) for task in range(tasks)], blended)
+            )
 
     def split(self, weights: Arrays) -> list[Arrays]:
         """The shards, by vector and then by task."""

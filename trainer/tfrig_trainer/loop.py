@@ -132,6 +132,7 @@ class Loop:
         progress = self._recorder.done_examples / self._recorder.total_examples
         attempt = Attempt(chunk, worker, next(self._team.keys), self._recorder.now())
         worker.busy, worker.busy_since = True, attempt.dealt_at
+        worker.steps = math.ceil(chunk.examples / self._settings.worker_batch_size)
         self._running.add(attempt)
         call = worker.lane.submit(lambda: session.train(attempt.key, indexes, chunk_seed, progress))
         call.add_done_callback(lambda done: self._returns.put((attempt, done, self._recorder.now())))
@@ -179,7 +180,7 @@ class Loop:
             examples = sum(one.attempt.chunk.examples for one in staged)
             shares = [one.attempt.chunk.examples / examples for one in staged]
         else:
-            shares = [1 / max(1, len(self._team.ready))] * len(staged)
+            shares = [1 / max(len(staged), len(self._team.ready))] * len(staged)
         started = self._recorder.now()
         self._store.commit([(one.attempt.key, share) for one, share in zip(staged, shares, strict=True)])
         commit_seconds = self._recorder.now() - started

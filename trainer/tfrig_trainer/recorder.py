@@ -51,6 +51,7 @@ class Recorder:
     def add_report(self, name: str, report: Report, clock_offset: float) -> None:
         with self._lock:
             self._nodes[name].add(report, clock_offset)
+            self.timeline.sampling_seconds[name] = report.sampling_seconds
 
     def add_work(self, name: str, examples: int, compute: float, exchange: float, waiting: float) -> None:
         with self._lock:

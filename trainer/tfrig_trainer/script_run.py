@@ -89,7 +89,7 @@ class ScriptRun:
         return endpoint(address.name if self._fleet.nodes.addresses is None else address.host, address.port)
 
     def _launch(self, task: Task) -> None:
-        script, folder = self._script, str(self._recorder.folder.path)
+        script, folder = self._script, str(self._recorder.folder.script_cwd)
         launch = Launch(folder=folder, environment=script.environment, all_gpus=script.on == "single")
         if task.job == "worker" and self._fleet.nodes.gpus:
             launch.gpu_slot = task.index
@@ -183,21 +183,21 @@ class ScriptRun:
 
     @contextmanager
     def _code_in_reach(self) -> Iterator[None]:
-        """The script works in the run's folder, where it can write. Links let it read its own files by name."""
-        folder, links = self._recorder.folder, []
-        ours = (folder.result, folder.timeline, folder.report, folder.model, folder.checkpoints)
-        for entry in Path(self._script.path).parent.iterdir():
-            link = folder.path / entry.name
-            if link not in ours and entry.name != "runs":
-                with suppress(OSError):
-                    link.symlink_to(entry)
-                    links.append(link)
+        """The script works in a folder that it can write to. Links there let it read its own files by name."""
+        folder = self._recorder.folder
+        folder.script_cwd.mkdir()
+        links = [folder.script_cwd / entry.name for entry in Path(self._script.path).parent.iterdir()]
+        for link in links:
+            with suppress(OSError):  # a file system without links
+                link.symlink_to(Path(self._script.path).with_name(link.name))
         try:
             yield
         finally:
-            for path in (folder.result, folder.report):  # tfrig is about to write its own
-                if path.exists():
-                    path.rename(path.with_name(f"script-{path.name}"))
             for link in links:
                 if link.is_symlink():
                     link.unlink()
+            with suppress(OSError):  # unless the script wrote there
+                folder.script_cwd.rmdir()
+            for path in (folder.result, folder.report):  # tfrig is about to write its own
+                if path.exists():
+                    path.rename(path.with_name(f"script-{path.name}"))

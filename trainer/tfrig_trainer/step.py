@@ -68,13 +68,13 @@ def trace_step(recipe: Recipe, layout: Layout, batch_size: int) -> Step:
         if recipe.decays:
             model.optimizer.learning_rate = recipe.learning_rate * (1 - progress)
         loss, correct = take_steps(indexes)
-        changes = [
-            tf.concat([tf.reshape(weights[i], [-1]) for i in vector.weights], 0) - flat
-            for vector, flat in zip(layout.vectors, pulled, strict=True)
-        ]
+        changes = []
+        for vector, before in zip(layout.vectors, pulled, strict=True):
+            after = tf.concat([tf.reshape(weights[i], [-1]) for i in vector.weights], 0)
+            changes.append(after if vector.is_blended else after - before)
         # The loss precedes the last step, so the weights can overflow without its showing.
         for vector, change in zip(layout.vectors, changes, strict=True):
-            if not vector.is_summed:
+            if not vector.is_summed and not vector.is_blended:
                 loss += 0 * tf.reduce_sum(tf.cast(change, tf.float32))
         return [loss, correct, *changes]
 

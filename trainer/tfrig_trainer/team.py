@@ -29,8 +29,8 @@ MAX_FAILURES = 4
 #: A call that has taken this long, and several times as long as the worker's last, is stuck if the node is idle.
 STALL_SECONDS = 60.0
 IDLE_CPUS = 0.05
-#: For any call to a worker, busy or not.
-CALL_LIMIT_SECONDS = 3600.0
+#: For each step of a call to a worker, however busy it is.
+STEP_LIMIT_SECONDS = 3600.0
 
 
 @dataclass(eq=False)
@@ -43,6 +43,7 @@ class Worker:
     session: WorkerSession | None = None
     busy: bool = True
     busy_since: float = 0.0
+    steps: int = 1  # of its latest chunk
     call_seconds: float = 0.0  # of its last call
     error: str | None = None
     failed_at: float = 0.0
@@ -156,7 +157,7 @@ class Team:
             return False
         cpus = self._recorder.recent_cpu_use(worker.name, STALL_SECONDS)
         idle = worker.gpu_slot is None and cpus is not None and cpus < IDLE_CPUS
-        return seconds > CALL_LIMIT_SECONDS or (idle and seconds > 5 * worker.call_seconds)
+        return seconds > STEP_LIMIT_SECONDS * worker.steps or (idle and seconds > 5 * worker.call_seconds)
 
     def _admit(self, worker: Worker, warm_up_key: int) -> None:
         self._store.discard(warm_up_key)
@@ -208,9 +209,11 @@ class Team:
         state = [variable.numpy() for variable in graph.state]
         if optimizer or self._optimizers:
             state[: len(self._step.optimizer)] = optimizer or self._optimizers[0]
-        # Where in a streamed data set it starts, as a share: the first workers evenly apart, later ones between.
+        # Where in a streamed data set it starts, as a share: the first workers evenly apart and as far on as the
+        # run is, and later ones between them.
         turn, rank = divmod(next(self._joins), self._fleet.nodes.workers)
-        offset = (rank + turn * 0.618 % 1) / self._fleet.nodes.workers
+        epochs_done = self._recorder.done_examples / len(self._step.train)
+        offset = (rank + turn * 0.618 + epochs_done) / self._fleet.nodes.workers % 1
         worker = self._workers[member] = Worker(member, gpu_slot, member.cpus, busy_since=self._recorder.now())
         key, traced = next(self.keys), len(self._workers) == 1 and not self._started
 

@@ -49,7 +49,8 @@ class TrainingRun:
             self._train = recipe.train
             self._settings = settings = replace(settings, epochs=recipe.epochs, learning_rate=recipe.learning_rate)
             self._describe_settings()
-            self._layout = Layout(recipe.model.get_weights(), max(1, fleet.nodes.ps))
+            untrained = {i for i, weight in enumerate(recipe.model.weights) if not weight.trainable}
+            self._layout = Layout(recipe.model.get_weights(), max(1, fleet.nodes.ps), untrained)
             self._step = trace_step(recipe, self._layout, settings.worker_batch_size)
         self._saver = Saver(self._first_checkpoint(training), recorder)
         recorder.total_examples = recipe.epochs * len(self._train)

@@ -47,6 +47,8 @@ def make_recipe(training: Training, recorder: Recorder) -> Recipe:
     if train.scale != 1 and _rescales_pixels(model):
         recorder.channel.say("The model has a Rescaling layer, so it is given pixels from 0 to 255.")
         train, test = replace(train, scale=1), test and replace(test, scale=1)
+    elif train.scale != 1:
+        recorder.channel.say("The model is given pixels from 0 to 1. It should not divide them by 255 again.")
     if inputs := getattr(model, "inputs", None):
         if len(inputs) > 1:
             raise InputError(f"The model has {len(inputs)} inputs, and the data has one x. Split it inside the model.")
@@ -57,6 +59,13 @@ def make_recipe(training: Training, recorder: Recorder) -> Recipe:
     if not model.compiled or model.optimizer is None:
         _compile(model, outputs, train)
 
+    keras.saving.serialize_keras_object(model)  # a model that cannot be saved should fail now, not after training
+    loss = _loss_name(model.loss)
+    if train.has_classes and "categorical" in loss and not 0 <= train.y.min() <= train.y.max() < outputs.shape[-1]:
+        raise InputError(
+            f"The labels go from {train.y.min()} to {train.y.max()}, and the model scores the classes 0 to "
+            f"{outputs.shape[-1] - 1}. Widen its last layer, or number the classes from 0."
+        )
     scheduled = isinstance(model.optimizer.get_config().get("learning_rate"), dict)
     if settings.learning_rate and scheduled:
         raise InputError("The model's optimizer has a learning-rate schedule. Leave out --learning-rate.")
@@ -65,7 +74,7 @@ def make_recipe(training: Training, recorder: Recorder) -> Recipe:
     learning_rate = (
         None if scheduled else settings.learning_rate or float(f"{model.optimizer.learning_rate.numpy():.7g}")
     )
-    one_hot = outputs.shape[-1] if train.has_classes and _takes_one_hot(model.loss) else 0
+    one_hot = outputs.shape[-1] if train.has_classes and loss.startswith("categorical") else 0
     return Recipe(model, settings.epochs or DEFAULT_EPOCHS, learning_rate, False, train, test, one_hot)
 
 
@@ -113,9 +122,8 @@ def _rescales_pixels(model: Any) -> bool:
     )
 
 
-def _takes_one_hot(loss: Any) -> bool:
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    return name.replace("_", "").lower() in ("categoricalcrossentropy", "categoricalfocalcrossentropy")
+def _loss_name(loss: Any) -> str:
+    return (loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)).lower()
 
 
 def _compile(model: Any, outputs: Any, train: Examples) -> None:

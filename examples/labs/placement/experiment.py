@@ -1,0 +1,50 @@
+"""I started three nodes and only one works."""
+
+import json
+from pathlib import Path
+
+from tfrig import assert_balanced
+
+SCRIPT = Path(__file__).with_name("softmax.py")
+
+
+def show(run):
+    """Print and return each worker's share of the CPU time, and how many of a step's ops it ran."""
+    used = [node.cpu_seconds for node in run.wait().nodes if node.role == "worker"]
+    shares, ops = [seconds / sum(used) for seconds in used], json.loads((run.folder / "ops.json").read_text())
+    for index, share in enumerate(shares):
+        print(f"  node {index}: {share:4.0%} of the CPU time, {ops[index]:3} ops of a step")
+    return shares, ops
+
+
+def experiment(lab):
+    def softmax(*flags, ps=0):
+        return lab.cluster(workers=3, ps=ps).run(SCRIPT, str(lab.mnist), *flags, volumes=[f"{lab.mnist}:ro"])
+
+    yield "master 0", (run := softmax("--masters", "0"))
+    _, ops = show(run)
+    assert ops[0] > 0 == ops[1] == ops[2], "node 0 should run every op"
+    assert "not-distributed" in [finding.code for finding in run.wait().findings], "the finding is missing"
+
+    if not lab.small:
+        yield "master 1", (run := softmax("--masters", "1"))
+        _, ops = show(run)
+        assert ops[1] > 0 == ops[0] == ops[2], "a master should prefer its own device"
+
+        # Sent a cluster, a master sees every task alike, and takes the first by name.
+        yield "1 relays", (run := softmax("--masters", "1", "--send-cluster"))
+        _, ops = show(run)
+        assert ops[0] > 0 == ops[1] == ops[2], "node 1 should only relay"
+
+        yield "1 and 2 relay", (run := softmax("--masters", "1", "2", "--send-cluster"))
+        shares, ops = show(run)
+        assert ops[1] == ops[2] == 0 and shares[0] == max(shares), "node 0 should be the hot spot"
+
+    yield "device setter", (run := softmax("--masters", "0", "1", "2", "--replicas", ps=1))
+    _, ops = show(run)
+    assert ops[0] == ops[1] == ops[2] > 0, "each node should run a replica"
+    assert_balanced(run.wait())
+
+    if not lab.small:
+        yield "tfrig train", (run := lab.cluster(workers=3, ps=1).train(model="softmax", data=lab.mnist, mode="sync"))
+        assert_balanced(run.wait())

@@ -1,0 +1,72 @@
+"""Each guided experiment at a small size. The experiments assert their own symptom and cure as well."""
+
+import json
+import shutil
+
+import pytest
+
+from rig import Rig
+from tfrig.lab import NAMES, run_lab
+from tfrig.local.runtime import can_isolate
+
+
+@pytest.fixture
+def user(tmp_path, mnist):
+    return Rig(tmp_path, "labs", uses_docker=False)
+
+
+def run_small(name, runs):
+    """Each variant's finding codes, and a function that reads a file of its run."""
+    outcome = run_lab(name, runs, small=True)
+    assert (outcome.status, outcome.error) == ("finished", None)
+    assert not (runs / "latest").exists()
+    (folder,) = runs.iterdir()
+    assert all(variant.name in (folder / "report.html").read_text() for variant in outcome.variants)
+    results = {variant.name: variant.result for variant in outcome.variants}
+    codes = {name: {finding.code for finding in result.findings} for name, result in results.items()}
+    return codes, lambda variant, file: json.loads((folder / results[variant].id / file).read_text())
+
+
+def test_the_labs_are_listed_with_their_questions(user):
+    assert tuple(user.json("lab")) == NAMES
+    assert "placement" in user.tfrig("lab", "plaecment", status=2).stderr
+
+
+def test_placement_shows_every_op_on_one_node_and_then_a_replica_on_each(user):
+    codes, read = run_small("placement", user.runs)
+    alone, spread = read("master 0", "ops.json"), read("device setter", "ops.json")
+    assert alone[0] > 0 and alone[1:] == [0, 0] and len(set(spread)) == 1
+    assert {"not-distributed", "idle-worker"} <= codes["master 0"]
+    assert not {"not-distributed", "idle-worker"} & codes["device setter"]
+
+
+def test_variables_shows_ops_that_grow_with_the_count_and_then_do_not(user):
+    _, read = run_small("variables", user.runs)
+    separate, packed = ({row["variables"]: row["ops"] for row in read(v, "times.json")} for v in ("separate", "packed"))
+    assert separate[100] - separate[25] >= 5 * 75
+    assert packed[25] == packed[40_000] < separate[25]
+
+
+@pytest.mark.long
+def test_utilization_shows_the_saw_tooth_and_then_the_same_work_without_it(user):
+    codes, read = run_small("utilization", user.runs)
+    assert "serial-phase" in codes["one process"] - codes["pinned replicas"]
+    assert any("Conv" in op for op, _ in read("one process", "measured.json")["ops"])
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not can_isolate(), reason="needs user namespaces")
+def test_servers_names_each_fault_and_does_not_hang(user):
+    outcome = user.json("lab", "servers")
+    statuses = {variant["name"]: variant["result"]["status"] for variant in outcome["variants"]}
+    assert statuses == {"three servers": "finished", "a missing task": "failed", "differing specs": "failed"}
+
+
+def test_gpu_memory_measures_a_gpu_or_invents_nothing(user):
+    done = user.tfrig("lab", "gpu-memory", "--json")
+    outcome = json.loads(done.stdout)
+    if shutil.which("nvidia-smi"):
+        assert (outcome["status"], len(outcome["variants"])) == ("finished", 3)
+    else:
+        assert (outcome["status"], outcome["variants"]) == ("skipped", [])
+        assert "each node would be given" in done.stderr and "MiB" not in done.stderr

@@ -1,0 +1,80 @@
+"""Seeded runs with random faults and resizes. It prints the figures of docs/reliability.md: run it with -s."""
+
+import random
+import statistics
+import time
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from rig import SCRIPTS, await_event, await_work
+from tfrig.common import checkpoint
+
+pytestmark = pytest.mark.long
+RUNS, EPOCHS = 20, 40
+FAULTS = ["kill", "pause", "disconnect", "kill ps", "grow", "shrink"]
+
+
+@pytest.fixture(scope="module")
+def numbered_digits(tmp_path_factory, mnist):
+    """MNIST, with each digit's number written into three pixels of a corner that is always blank."""
+    x, numbers = mnist.x_train.reshape(-1, 784).copy(), np.arange(len(mnist.x_train))
+    x[:, 0], x[:, 1], x[:, 2] = numbers % 256, numbers // 256, 0
+    path = tmp_path_factory.mktemp("soak") / "digits.npz"
+    np.savez(path, x_train=x, y_train=mnist.y_train, x_test=mnist.x_test.reshape(-1, 784), y_test=mnist.y_test)
+    return path
+
+
+def disturb(rig, cluster, run, fault, choose):
+    """Apply a fault, and return the seconds until the run had dealt with it."""
+    workers = run.wait_until_busy()
+    victim = choose(workers)
+    survivor = next(name for name in workers if name != victim)
+    started = time.monotonic()
+    if fault == "kill ps":
+        ps = choose(rig.containers("ps")).name
+        cluster.fault("kill", ps)
+        await_event(run, "ps-recovered", ps)
+    elif fault == "grow":
+        cluster.up(workers=3)
+        await_work(run, next(c.name for c in rig.containers("worker") if c.name not in workers))
+    elif fault == "shrink":
+        cluster.up(workers=1)
+        await_event(run, "worker-lost", workers[1])
+        await_work(run, workers[0])
+    else:
+        cluster.fault(fault, victim)
+        await_event(run, "worker-lost", victim)
+        await_work(run, survivor)
+    seconds = time.monotonic() - started
+    if fault in ("pause", "disconnect"):
+        cluster.fault("clear", victim)
+    return seconds
+
+
+def test_every_disturbed_run_finishes_with_exact_counts_and_the_fault_free_accuracy(docker_rig, numbered_digits, mnist):
+    def start(cluster, mode):
+        epochs = EPOCHS * 60_000 // len(mnist.x_train)
+        return cluster.train(model=SCRIPTS / "counting_mlp.py", data=numbered_digits, mode=mode, epochs=epochs)
+
+    fault_free = start(docker_rig.cluster(), "sync").wait().test_accuracy
+    seconds, gaps = defaultdict(list), []
+    for seed in range(RUNS):
+        chance = random.Random(seed)
+        fault, mode = FAULTS[seed % len(FAULTS)], chance.choice(["sync", "async"])
+        cluster = docker_rig.cluster(ps=1 + (seed >= RUNS // 2))
+        with start(cluster, mode) as run:
+            run.wait_until_busy()
+            time.sleep(chance.uniform(0, 1))  # so that the fault falls anywhere in a chunk
+            seconds[fault].append(disturb(docker_rig, cluster, run, fault, chance.choice))
+            result = run.wait(600)
+        print(f"seed {seed}: {mode}, {fault} dealt with in {seconds[fault][-1]:.1f} s, {result.test_accuracy}")
+        assert result.status == "finished", result.error
+        seen = checkpoint.load_newest(run.folder / "checkpoints", pytest.fail).weights[0][: len(mnist.x_train)]
+        assert set(seen.tolist()) == {result.config["epochs"]}
+        gaps.append(result.test_accuracy - fault_free)
+    for fault, times in seconds.items():
+        print(f"{fault}: {len(times)} runs, median {statistics.median(times):.1f} s, longest {max(times):.1f} s")
+    print(f"accuracy against {fault_free:.2%} without faults: {100 * min(gaps):+.2f} to {100 * max(gaps):+.2f} points")
+    assert max(map(abs, gaps)) <= (0.005 if mnist.name == "mnist" else 0.02)  # the sample has 1,000 test digits

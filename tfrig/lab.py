@@ -1,0 +1,114 @@
+"""Running a guided experiment from examples/labs.
+
+Each is a script with a function ``experiment(lab)``. It yields a name and a Run for each variant, prints what
+there is to see, and asserts that the symptom and the cure showed. It may return "skipped".
+"""
+
+import ast
+import os
+import runpy
+import sys
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, RootModel
+
+from tfrig.cluster import Cluster
+from tfrig.common.errors import InputError
+from tfrig.common.folder import RunFolder
+from tfrig.common.record import Result
+from tfrig.console import say
+from tfrig.explain import Explained, explain, write_report
+from tfrig.local.python import tensorflow_environment
+from tfrig.local.runtime import UNSHARE, choose_isolation
+from tfrig.local.supervisor import raise_loopback
+from tfrig.paths import ASSETS
+from tfrig.run import Run
+from tfrig.runtimes import requested_runtime
+from tfrig.scratch import Scratch, study_folder
+from tfrig.tables import comparison, findings_text
+
+LABS = ASSETS / "examples" / "labs"
+NAMES = ("placement", "servers", "variables", "utilization", "gpu-memory")
+_IN_NAMESPACE = "_TFRIG_LAB_IN_NAMESPACE"
+
+
+@dataclass(frozen=True)
+class Lab:
+    """What an experiment is given."""
+
+    cluster: Callable[..., Cluster]  # takes workers, ps and gpus
+    folder: Path  # for its runs and plots
+    mnist: Path  # an .npz with Keras's keys
+    small: bool  # whether to run at the size that the tests use
+
+
+class Variant(BaseModel):
+    name: str
+    result: Result
+
+
+class Outcome(BaseModel):
+    status: Literal["finished", "failed", "skipped"] = "finished"
+    error: str | None = None
+    dataset: str
+    variants: list[Variant] = []
+    report: str | None = None
+
+
+def list_labs() -> RootModel[dict[str, str]]:
+    """Each experiment's question: the first line of its script."""
+    texts = {name: ast.get_docstring(ast.parse((LABS / name / "experiment.py").read_bytes())) for name in NAMES}
+    return RootModel[dict[str, str]]({name: (text or "").partition("\n")[0] for name, text in texts.items()})
+
+
+def run_lab(name: str, runs: Path, *, small: bool = False) -> Outcome:
+    if name not in NAMES:
+        raise InputError(f"There is no lab {name!r}. Choose among {', '.join(NAMES)}.")
+    script = runpy.run_path(str(LABS / name / "experiment.py"))
+    with study_folder(runs, f"lab-{name}") as (folder, mnist, dataset):
+        if not script.get("STARTS_SERVERS") or not _must_move_to_namespace():
+            with Scratch("lab", folder) as scratch:
+                outcome = Outcome(dataset=dataset)
+                _conduct(script["experiment"], Lab(scratch.cluster, folder, mnist, small), outcome)
+                return outcome
+    folder.rmdir()  # only now, with the data in the cache, can this command do without a network
+    return os.execvpe(UNSHARE[0], [*UNSHARE, sys.executable, *sys.orig_argv[1:]], os.environ | {_IN_NAMESPACE: "1"})
+
+
+def _must_move_to_namespace() -> bool:
+    """An experiment that starts servers on this machine needs TensorFlow here, and a network of its own."""
+    if _IN_NAMESPACE in os.environ:
+        raise_loopback()
+        return False
+    os.environ.update(tensorflow_environment())
+    return choose_isolation(explicit=requested_runtime() == "local")
+
+
+def _conduct(
+    experiment: Callable[[Lab], Generator[tuple[str, Run], None, str | None]], lab: Lab, outcome: Outcome
+) -> None:
+    explained: list[Explained] = []
+    with closing(experiment(lab)) as variants:
+        try:
+            while True:
+                title, run = next(variants)
+                print(f"\n== {title}", flush=True)
+                result = run.wait()
+                print(result.error or findings_text(result), flush=True)
+                outcome.variants.append(Variant(name=title, result=result))
+                explained.append(explain(RunFolder(run.folder), result))
+        except StopIteration as end:
+            outcome.status = "skipped" if end.value == "skipped" else "finished"
+        except (AssertionError, FileNotFoundError) as error:  # a script that fails leaves no figures
+            outcome.status, outcome.error = "failed", f"The experiment did not show what it should: {error}"
+    if explained:
+        outcome.report = str(lab.folder / "report.html")
+        write_report(Path(outcome.report), explained, [variant.name for variant in outcome.variants])
+        print(f"\n{comparison([(variant.name, variant.result) for variant in outcome.variants])}")
+        print(f"\nThe comparison report is {os.path.relpath(outcome.report)}. The data was {outcome.dataset}.")
+    if outcome.error:
+        say(outcome.error)
