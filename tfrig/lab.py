@@ -103,8 +103,10 @@ def _conduct(
                 explained.append(explain(RunFolder(run.folder), result))
         except StopIteration as end:
             outcome.status = "skipped" if end.value == "skipped" else "finished"
-        except (AssertionError, FileNotFoundError) as error:  # a script that fails leaves no figures
-            outcome.status, outcome.error = "failed", f"The experiment did not show what it should: {error}"
+        except (AssertionError, FileNotFoundError) as error:
+            no_figures = isinstance(error, FileNotFoundError) and outcome.variants
+            cause = f"the script of {outcome.variants[-1].name!r} left no figures" if no_figures else error
+            outcome.status, outcome.error = "failed", f"The experiment did not show what it should: {cause}."
     if explained:
         outcome.report = str(lab.folder / "report.html")
         write_report(Path(outcome.report), explained, [variant.name for variant in outcome.variants])

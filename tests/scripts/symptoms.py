@@ -62,7 +62,7 @@ def ps_imbalance():
 
 
 def many_variables():
-    for index in range(1 if cured else 4000):
+    for index in range(1 if cured else 6000):
         with tf.device("/job:ps/task:0"):
             tf.Variable(tf.zeros([2]), name=f"v{index}")
     for_seconds(2, *on_workers(product))

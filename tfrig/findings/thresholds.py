@@ -42,8 +42,12 @@ PERIOD_SPREAD = 0.35
 
 #: slow-start: a node is late when it answers this long after the first. Healthy ones differ by under a second.
 LATE_SECONDS = 4.0
-#: CPU time on the ps tasks before any training. Connecting and creating a few variables takes about 0.1 s.
-PS_SETUP_CPU_SECONDS = 0.3
+#: CPU time on the ps tasks before any training. Connecting and creating a few variables takes up to 0.3 s.
+PS_SETUP_CPU_SECONDS = 1.0
+#: A graph's variables cost the ps less, and show in the graph that it is sent: about 400 bytes each.
+PS_GRAPH_CPU_SECONDS = 0.3
+PS_GRAPH_BYTES = 600_000
+GRAPH_START_SECONDS = IMPORT_SECONDS + 3
 
 #: memory-growth: allocators and caches settle within this much, and not in every quarter of the time.
 MIN_GROWTH_BYTES = 64 << 20

@@ -103,7 +103,10 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
     times = span.steps()
     use = [np.diff(run.at(name, "cpu_seconds", times)) / np.diff(times) for name in run.workers if span.seconds]
     working = np.mean(np.max(use, axis=0) >= 3 * limits.BUSY_CPUS) if use else 1
-    if span.seconds >= limits.IMPORT_SECONDS and on_ps >= limits.PS_SETUP_CPU_SECONDS and working < 0.5:
+    received = sum(run.rate(name, "rx_bytes", span) * span.seconds for name in run.nodes("ps"))
+    eager = span.seconds >= limits.IMPORT_SECONDS and on_ps >= limits.PS_SETUP_CPU_SECONDS
+    graph = span.seconds >= limits.GRAPH_START_SECONDS and on_ps >= limits.PS_GRAPH_CPU_SECONDS
+    if (eager or (graph and not received < limits.PS_GRAPH_BYTES)) and working < 0.5:  # bytes may be unknown
         yield suspect(
             "slow-start",
             chief,

@@ -43,7 +43,7 @@ def client(session, replica):
     session.run(step, feeds, tf.RunOptions(output_partition_graphs=True), metadata)
     for node in (node for graph in metadata.partition_graphs for node in graph.node):
         device = tf.DeviceSpec.from_string(node.device)
-        if device.job == "worker" and node.op not in ("_Send", "_Recv", "Const", "NoOp", "Identity"):  # mere relaying
+        if device.job != "ps" and node.op not in ("_Send", "_Recv", "Const", "NoOp", "Identity"):  # mere relaying
             counts[device.task] += 1
     return counts
 
@@ -52,7 +52,7 @@ replicas = [build(master) for master in flags.masters]
 initialise = tf.global_variables_initializer()
 config = tf.ConfigProto()
 if flags.send_cluster:
-    config.cluster_def.CopyFrom(tf.train.ClusterSpec({"worker": workers}).as_cluster_def())
+    config.cluster_def.CopyFrom(tf.train.ClusterSpec({"node": workers}).as_cluster_def())  # the job needs a new name
     config.experimental.share_session_state_in_clusterspec_propagation = True
 sessions = [tf.Session(f"grpc://{workers[master]}", config=config) for master in flags.masters]
 sessions[0].run(initialise)
