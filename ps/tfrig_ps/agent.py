@@ -168,8 +168,10 @@ class Agent:
         print(line, flush=True)  # for `docker compose logs`
 
     def _sample_while_leased(self) -> None:
+        due_at = 0.0
         while self._leased.wait():
             started, cpu_before = time.monotonic(), time.thread_time()
+            due_at = max(due_at, started - SAMPLE_SECONDS / 2) + SAMPLE_SECONDS  # late wake-ups do not add up
             with self._state:
                 self._samples.append(self._sampler.sample(self._gpu))
                 expired = self._run_id if started - self._renewed_at > LEASE_SECONDS else None
@@ -178,7 +180,7 @@ class Agent:
                     self._end_run(expired)
                 except TfrigError as error:
                     print(f"This node is not serving: {error}.", flush=True)
-            time.sleep(max(0, started + SAMPLE_SECONDS - time.monotonic()))
+            time.sleep(max(0, due_at - time.monotonic()))
             self._sampling_seconds += time.thread_time() - cpu_before
 
 

@@ -75,6 +75,15 @@ def small_data(tmp_path_factory, mnist):
     return path
 
 
+@pytest.fixture
+def full_size_data(mnist, tmp_path, monkeypatch):
+    """The sample's epochs are so short that a run on it is mostly exchange. Here it is repeated to MNIST's size."""
+    if repeats := 60_000 // len(mnist.x_train) - 1:
+        x, y = (np.repeat(array, repeats + 1, axis=0) for array in (mnist.x_train, mnist.y_train))
+        np.savez(tmp_path / "repeated.npz", x_train=x, y_train=y, x_test=mnist.x_test, y_test=mnist.y_test)
+        monkeypatch.setenv("TFRIG_DATA", str(tmp_path / "repeated.npz"))
+
+
 @pytest.fixture(scope="session")
 def install(tmp_path_factory):
     """Gives a function that installs tfrig apart from the checkout, and returns an environment that uses it."""

@@ -15,6 +15,7 @@ from rig import ENDLESS, SCRIPTS, eventually
 from tfrig import assert_balanced
 from tfrig.common.timeline import Sample
 
+pytestmark = pytest.mark.usefixtures("full_size_data")
 SYMPTOMS = SCRIPTS / "symptoms.py"
 
 

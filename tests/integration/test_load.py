@@ -6,6 +6,8 @@ from rig import ENDLESS, SCRIPTS, assert_even, eventually
 from tfrig import assert_balanced
 from tfrig.common.topology import read_topology
 
+pytestmark = pytest.mark.usefixtures("full_size_data")
+
 
 @pytest.mark.skipif(len({cpu.core for cpu in read_topology()}) < 2, reason="needs two cores")
 def test_each_worker_does_an_even_share_on_its_own_cpus_and_both_ps_carry_traffic(rig):

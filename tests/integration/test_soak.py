@@ -12,7 +12,9 @@ from rig import SCRIPTS, await_event, await_work
 from tfrig.common import checkpoint
 
 pytestmark = pytest.mark.long
-RUNS, EPOCHS = 20, 40
+RUNS = 20
+#: Enough that a run outlasts its fault. A new worker takes the longest.
+EPOCHS, EPOCHS_TO_GROW = 25, 70
 FAULTS = ["kill", "pause", "disconnect", "kill ps", "grow", "shrink"]
 
 
@@ -54,17 +56,17 @@ def disturb(rig, cluster, run, fault, choose):
 
 
 def test_every_disturbed_run_finishes_with_exact_counts_and_the_fault_free_accuracy(docker_rig, numbered_digits, mnist):
-    def start(cluster, mode):
-        epochs = EPOCHS * 60_000 // len(mnist.x_train)
+    def start(cluster, mode, grows):
+        epochs = (EPOCHS_TO_GROW if grows else EPOCHS) * 60_000 // len(mnist.x_train)
         return cluster.train(model=SCRIPTS / "counting_mlp.py", data=numbered_digits, mode=mode, epochs=epochs)
 
-    fault_free = start(docker_rig.cluster(), "sync").wait().test_accuracy
+    fault_free = {grows: start(docker_rig.cluster(), "sync", grows).wait().test_accuracy for grows in (False, True)}
     seconds, gaps = defaultdict(list), []
     for seed in range(RUNS):
         chance = random.Random(seed)
         fault, mode = FAULTS[seed % len(FAULTS)], chance.choice(["sync", "async"])
         cluster = docker_rig.cluster(ps=1 + (seed >= RUNS // 2))
-        with start(cluster, mode) as run:
+        with start(cluster, mode, fault == "grow") as run:
             run.wait_until_busy()
             time.sleep(chance.uniform(0, 1))  # so that the fault falls anywhere in a chunk
             seconds[fault].append(disturb(docker_rig, cluster, run, fault, chance.choice))
@@ -73,8 +75,8 @@ def test_every_disturbed_run_finishes_with_exact_counts_and_the_fault_free_accur
         assert result.status == "finished", result.error
         seen = checkpoint.load_newest(run.folder / "checkpoints", pytest.fail).weights[0][: len(mnist.x_train)]
         assert set(seen.tolist()) == {result.config["epochs"]}
-        gaps.append(result.test_accuracy - fault_free)
+        gaps.append(result.test_accuracy - fault_free[fault == "grow"])
     for fault, times in seconds.items():
         print(f"{fault}: {len(times)} runs, median {statistics.median(times):.1f} s, longest {max(times):.1f} s")
-    print(f"accuracy against {fault_free:.2%} without faults: {100 * min(gaps):+.2f} to {100 * max(gaps):+.2f} points")
+    print(f"accuracy against {fault_free} without faults: {100 * min(gaps):+.2f} to {100 * max(gaps):+.2f} points")
     assert max(map(abs, gaps)) <= (0.005 if mnist.name == "mnist" else 0.02)  # the sample has 1,000 test digits
