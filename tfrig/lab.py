@@ -10,14 +10,14 @@ import runpy
 import sys
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
+from subprocess import SubprocessError
 from typing import Literal
 
 from pydantic import BaseModel, RootModel
 
 from tfrig.cluster import Cluster
-from tfrig.common.errors import InputError
+from tfrig.common.errors import InputError, TfrigError
 from tfrig.common.folder import RunFolder
 from tfrig.common.record import Result
 from tfrig.console import say
@@ -28,21 +28,20 @@ from tfrig.local.supervisor import raise_loopback
 from tfrig.paths import ASSETS
 from tfrig.run import Run
 from tfrig.runtimes import requested_runtime
-from tfrig.scratch import Scratch, study_folder
+from tfrig.scratch import Scratch, Study
 from tfrig.tables import comparison, findings_text
 
 LABS = ASSETS / "examples" / "labs"
 NAMES = ("placement", "servers", "variables", "utilization", "gpu-memory")
+#: Many times what any variant takes.
+VARIANT_SECONDS = 600
 _IN_NAMESPACE = "_TFRIG_LAB_IN_NAMESPACE"
 
 
-@dataclass(frozen=True)
-class Lab:
-    """What an experiment is given."""
+class Lab(Study):
+    """What an experiment is given: its ``folder``, ``mnist``, and these."""
 
     cluster: Callable[..., Cluster]  # takes workers, ps and gpus
-    folder: Path  # for its runs and plots
-    mnist: Path  # an .npz with Keras's keys
     small: bool  # whether to run at the size that the tests use
 
 
@@ -54,7 +53,7 @@ class Variant(BaseModel):
 class Outcome(BaseModel):
     status: Literal["finished", "failed", "skipped"] = "finished"
     error: str | None = None
-    dataset: str
+    dataset: str | None = None
     variants: list[Variant] = []
     report: str | None = None
 
@@ -69,48 +68,54 @@ def run_lab(name: str, runs: Path, *, small: bool = False) -> Outcome:
     if name not in NAMES:
         raise InputError(f"There is no lab {name!r}. Choose among {', '.join(NAMES)}.")
     script = runpy.run_path(str(LABS / name / "experiment.py"))
-    with study_folder(runs, f"lab-{name}") as (folder, mnist, dataset):
-        if not script.get("STARTS_SERVERS") or not _must_move_to_namespace():
-            with Scratch("lab", folder) as scratch:
-                outcome = Outcome(dataset=dataset)
-                _conduct(script["experiment"], Lab(scratch.cluster, folder, mnist, small), outcome)
-                return outcome
-    folder.rmdir()  # only now, with the data in the cache, can this command do without a network
+    with Lab(runs, f"lab-{name}") as lab:
+        if not script.get("STARTS_SERVERS") or not _must_move_to_namespace(lab):
+            say(f"The experiment is {LABS / name / 'experiment.py'}.")
+            with Scratch("lab", lab.folder) as scratch:
+                lab.cluster, lab.small = scratch.cluster, small
+                return _conduct(script["experiment"], lab)
     return os.execvpe(UNSHARE[0], [*UNSHARE, sys.executable, *sys.orig_argv[1:]], os.environ | {_IN_NAMESPACE: "1"})
 
 
-def _must_move_to_namespace() -> bool:
+def _must_move_to_namespace(lab: Lab) -> bool:
     """An experiment that starts servers on this machine needs TensorFlow here, and a network of its own."""
     if _IN_NAMESPACE in os.environ:
         raise_loopback()
         return False
+    # Both are cached now, while there is a network to fetch them from.
     os.environ.update(tensorflow_environment())
+    _ = lab.mnist
     return choose_isolation(explicit=requested_runtime() == "local")
 
 
-def _conduct(
-    experiment: Callable[[Lab], Generator[tuple[str, Run], None, str | None]], lab: Lab, outcome: Outcome
-) -> None:
+def _conduct(experiment: Callable[[Lab], Generator[tuple[str, Run], None, str | None]], lab: Lab) -> Outcome:
+    outcome = Outcome()
     explained: list[Explained] = []
     with closing(experiment(lab)) as variants:
         try:
             while True:
                 title, run = next(variants)
                 print(f"\n== {title}", flush=True)
-                result = run.wait()
+                result = run.wait(VARIANT_SECONDS)
                 print(result.error or findings_text(result), flush=True)
                 outcome.variants.append(Variant(name=title, result=result))
                 explained.append(explain(RunFolder(run.folder), result))
         except StopIteration as end:
             outcome.status = "skipped" if end.value == "skipped" else "finished"
-        except (AssertionError, FileNotFoundError) as error:
+        except (AssertionError, OSError, SubprocessError, TfrigError) as error:
+            if isinstance(error, TfrigError) and not outcome.variants:
+                raise
             no_figures = isinstance(error, FileNotFoundError) and outcome.variants
             cause = f"the script of {outcome.variants[-1].name!r} left no figures" if no_figures else error
-            outcome.status, outcome.error = "failed", f"The experiment did not show what it should: {cause}."
+            outcome.status, outcome.error = "failed", f"The experiment did not show what it should: {cause}"
     if explained:
         outcome.report = str(lab.folder / "report.html")
         write_report(Path(outcome.report), explained, [variant.name for variant in outcome.variants])
         print(f"\n{comparison([(variant.name, variant.result) for variant in outcome.variants])}")
-        print(f"\nThe comparison report is {os.path.relpath(outcome.report)}. The data was {outcome.dataset}.")
+        print(f"\nThe comparison report is {os.path.relpath(outcome.report)}.")
+    if lab.dataset:
+        outcome.dataset = lab.dataset
+        print(f"The data was {lab.dataset}.")
     if outcome.error:
         say(outcome.error)
+    return outcome

@@ -17,7 +17,7 @@ from tfrig.console import say
 from tfrig.explain import explain
 from tfrig.paths import ASSETS
 from tfrig.run import Run
-from tfrig.scratch import Scratch, study_folder
+from tfrig.scratch import Scratch, Study
 from tfrig.tables import table
 
 REPEATS = 3
@@ -64,7 +64,8 @@ def run_benchmark(runs: Path) -> Benchmark:
         versions.update(result.versions)
         return result
 
-    with study_folder(runs, "bench") as (folder, data, dataset), Scratch("bench", folder) as scratch:
+    with Study(runs, "bench") as study, Scratch("bench", study.folder) as scratch:
+        data = study.mnist
         for repeat in range(1, REPEATS + 1):
             run = scratch.cluster().run(ASSETS / "examples/bench/stock.py", f"--data={data}", volumes=[f"{data}:ro"])
             finished(run)
@@ -82,7 +83,7 @@ def run_benchmark(runs: Path) -> Benchmark:
         )
         for name, rates in (("ParameterServerStrategy, 1 step a call", stock_rates), ("tfrig, defaults", own_rates))
     ]
-    return Benchmark(dataset=dataset, versions=versions, rows=rows, sampling_share=median(sampling_shares))
+    return Benchmark(dataset=study.dataset or "", versions=versions, rows=rows, sampling_share=median(sampling_shares))
 
 
 def _sampling_share(result: Result, timeline: Timeline) -> float:

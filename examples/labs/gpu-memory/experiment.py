@@ -1,12 +1,13 @@
 """I asked for one GPU and all are taken."""
 
 import json
+import re
 from pathlib import Path
 
 from tfrig import TfrigError
 
 SCRIPT = Path(__file__).with_name("one_gpu.py")
-DEVICES = """With GPUs, each node would be given:
+DEVICES = """By tfrig's rule, with GPUs each node would be given:
   ps       none
   worker 1 the first allowed GPU, with memory growth on
   worker 2 the second, or the first again if there is only one
@@ -20,7 +21,7 @@ def experiment(lab):
             environment = {"TF_FORCE_GPU_ALLOW_GROWTH": str(variant == "memory growth").lower()}
             run = lab.cluster(gpus="all").run(SCRIPT, variant, on="single", env=environment)
         except TfrigError as missing:
-            if held or missing.exit_status != 2:
+            if held or not re.search("GPU|NVIDIA|CUDA", str(missing)):
                 raise
             print(f"This experiment needs a GPU, so nothing was measured. {missing}\n\n{DEVICES}")
             return "skipped"
@@ -31,7 +32,10 @@ def experiment(lab):
         held[variant] = [gpu["bytes"] for gpu in gpus]
 
     assert min(held["default"]) > 0, "by default, TensorFlow should take memory on every GPU"
-    others = [sum(held[variant][1:]) for variant in ("visible devices", "default")]
-    assert others[0] <= others[1] / 2, "hiding the other GPUs should free them"
+    if len(held["default"]) > 1:
+        others = [sum(held[variant][1:]) for variant in ("visible devices", "default")]
+        assert others[0] < others[1] / 2, "hiding the other GPUs should free them"
+    else:
+        print("With one GPU there are no others to hide, so the first two variants are alike.")
     assert held["memory growth"][0] < held["visible devices"][0] / 2, "memory growth should take much less"
     return "finished"

@@ -47,4 +47,5 @@ def experiment(lab):
 
     if not lab.small:
         yield "tfrig train", (run := lab.cluster(workers=3, ps=1).train(model="softmax", data=lab.mnist, mode="sync"))
+        assert run.wait().status == "finished", "the training failed"
         assert_balanced(run.wait())

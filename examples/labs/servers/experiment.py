@@ -47,6 +47,7 @@ def experiment(lab):
             raise AssertionError("the invalid address was accepted")
         except TfrigError as refusal:
             print(refusal)
+            assert "192.168.555.254:2500" in str(refusal), "the invalid address was not named"
 
         stop(servers.pop())
         yield "a missing task", (run := train(SPEC))

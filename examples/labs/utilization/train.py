@@ -35,7 +35,7 @@ def train():
     pulled = [tf.identity(variable) for variable in variables]
     for variable, before, after in zip(variables, pulled, gan.take_steps(pulled, images, labels), strict=True):
         variable.assign_add(after - before)
-    return 0
+    return gan.STEPS * gan.BATCH
 
 
 def review():
@@ -65,7 +65,7 @@ else:
 start = time.monotonic()
 if coordinator:
     calls = [coordinator.schedule(train) for _ in range(epochs * CALLS_PER_EPOCH)]
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         reviews = []
         for last_call in calls[CALLS_PER_EPOCH - 1 :: CALLS_PER_EPOCH]:
             last_call.fetch()
@@ -73,12 +73,13 @@ if coordinator:
     coordinator.join()
     reviews = [done.result() for done in reviews]
 else:
-    reviews = []
+    examples, reviews = 0, []
     for _ in range(epochs):
-        for _ in range(CALLS_PER_EPOCH):
-            train()
+        examples += sum(int(train()) for _ in range(CALLS_PER_EPOCH))
         reviews += [review() for _ in range(REVIEWS_PER_EPOCH)]
 end = time.monotonic()
+if coordinator:
+    examples = sum(coordinator.fetch(calls))
 
 scores = gan.discriminate(
     [variable.numpy() for variable in variables], data["x_test"][:1000, :, :, None] / np.float32(255)
@@ -87,7 +88,7 @@ measured = {
     "start": start - STARTED,
     "end": end - STARTED,
     "epochs": epochs,
-    "examples": epochs * CALLS_PER_EPOCH * gan.STEPS * gan.BATCH,
+    "examples": int(examples),
     "reviews": len(reviews),
     "accuracy": float(np.mean(scores.numpy().argmax(1) == data["y_test"][:1000])),
     "ops": [] if coordinator else costliest_ops(),

@@ -32,6 +32,7 @@ def experiment(lab):
 
     if not lab.small:
         yield "a late node", (run := cluster.run(HERE / "late_node.py", on="all"))
+        assert run.wait().status == "finished", "the script failed"
         assert "A late node" in slow_start(run), "the late node was not told apart"
 
     yield "packed", (run := cluster.run(HERE / "create.py", "packed", *sides, "200"))
