@@ -203,16 +203,3 @@ def test_the_gpu_override_reserves_the_pool_for_workers_alone(needs_docker):
     reserved = {name: s.get("deploy", {}).get("resources", {}).get("reservations") for name, s in services.items()}
     devices = [{"driver": "nvidia", "device_ids": ["GPU-a,GPU-b"], "capabilities": ["gpu"]}]
     assert reserved == {"ps": None, "trainer": None, "worker": {"devices": devices}}
-
-
-@pytest.mark.long
-def test_ten_runs_leave_no_memory_behind(running):
-    def memory():
-        stats = {c.name: running.stats(c)["memory_stats"]["stats"] for c in running.containers()}
-        return {name: held.get("total_rss") or held["anon"] for name, held in stats.items()}
-
-    held = []
-    for _ in range(10):
-        assert running.cluster().train(epochs=1).wait().status == "finished"
-        held.append(memory())
-    assert held[-1] == pytest.approx(held[0], rel=0.2)

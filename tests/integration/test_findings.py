@@ -181,6 +181,14 @@ def test_following_the_advice_clears_a_training_runs_finding(own_rig):
 
 
 @pytest.mark.long
-def test_ten_healthy_default_runs_in_a_row_give_no_finding(rig):
-    results = [rig.cluster().train().wait() for _ in range(10)]
-    assert [(result.status, result.findings) for result in results] == [("finished", [])] * 10
+def test_ten_default_runs_in_a_row_give_no_finding_and_leave_no_memory_behind(docker_rig):
+    def memory():
+        stats = {c.name: docker_rig.stats(c)["memory_stats"]["stats"] for c in docker_rig.containers()}
+        return {name: held.get("total_rss") or held["anon"] for name, held in stats.items()}
+
+    held = []
+    for _ in range(10):
+        result = docker_rig.cluster().train().wait()
+        assert (result.status, result.findings) == ("finished", [])
+        held.append(memory())
+    assert held[-1] == pytest.approx(held[0], rel=0.2)
