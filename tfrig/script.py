@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import Job, Script
+from tfrig.console import say
 from tfrig.paths import user_path
 from tfrig.runtime import Mount, Needs
 
@@ -53,6 +54,9 @@ class ScriptPlan:
         )
 
     def lay_out(self, job: Job, folder: RunFolder, code: str | None) -> None:
+        source = self.path.read_bytes()
+        if self.on == "chief" and b"MultiWorkerMirroredStrategy" in source and b"ParameterServer" not in source:
+            say("MultiWorkerMirroredStrategy needs the script on every worker, and waits for ever. Add --on workers.")
         job.script = Script(
             path=f"{code}/{self.path.resolve().name}",
             arguments=list(self.arguments),

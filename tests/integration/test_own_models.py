@@ -48,7 +48,7 @@ def test_dropout_batch_norm_and_adam_train_and_the_model_scores_the_same_in_a_fr
 
 
 def test_a_stale_change_cannot_push_a_moving_statistic_past_what_the_workers_saw():
-    """Two workers pull a variance of 1, and both find 0.02. Adding both their changes in full would give -0.96."""
+    """Two workers pull a variance of 1, and both find 0.02. It must neither overshoot nor lag behind."""
     import tensorflow as tf
 
     from tfrig_trainer import graphs, layout
@@ -60,8 +60,8 @@ def test_a_stale_change_cannot_push_a_moving_statistic_past_what_the_workers_saw
         session.run(store.write, {store.values[0][0]: [1]})
         for key in range(2):
             session.run(tf.raw_ops.MapStage(key=np.int64(key), indices=[0], values=[[0.02]], **names.stage))
-            session.run(store.commit, {store.commits: [[key, 1]]})
-        assert session.run(store.read)[0][0] == pytest.approx([0.02], abs=1e-6)
+            session.run(store.commit, {store.commits: [[key, 0.5]]})
+            assert session.run(store.read)[0][0] == pytest.approx([0.02], abs=1e-6)
 
 
 def test_regression_from_a_csv_with_a_frozen_layer_and_a_sibling_import(rig, tmp_path):

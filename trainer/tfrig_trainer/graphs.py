@@ -99,8 +99,10 @@ class StoreGraph:
             parts = []
             staged = self._names.unstage(tf.cast(commits[row, 0], tf.int64))
             for vector, value, now in zip(vectors, staged, current, strict=True):
-                change = tf.reshape(value, [-1]) - now if vector.is_blended else tf.reshape(value, [-1])
-                parts.append(change if vector.is_summed else change * tf.cast(commits[row, 1], change.dtype))
+                change, share = tf.reshape(value, [-1]), commits[row, 1]
+                if vector.is_blended:  # all the way, or the estimate would lag the more, the more workers there are
+                    change, share = change - now, share / tf.reduce_sum(commits[:, 1])
+                parts.append(change if vector.is_summed else change * tf.cast(share, change.dtype))
             return parts
 
         count = tf.shape(commits)[0]

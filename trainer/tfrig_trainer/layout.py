@@ -16,7 +16,7 @@ class Vector:
     sizes: list[int]  # of those weights, in elements
     shard_sizes: list[int]  # one for each ps
     #: Floats that are not trained, such as BatchNormalization's moving statistics, are estimates. Adding a stale
-    #: change to one overshoots, and can make a variance negative, so they are moved towards the worker's value.
+    #: change to one overshoots, and can make a variance negative, so they take the committing workers' value.
     is_blended: bool
 
     @property

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tfrig.common.checkpoint import Arrays
+from tfrig.common.cpuset import format_cpus
 from tfrig.common.errors import InputError, TfrigError
 from tfrig.common.record import name_order
 from tfrig_trainer.fleet import Fleet
@@ -166,7 +167,8 @@ class Team:
         node = self._recorder.node(worker.name, "worker")
         node.examples = node.examples or 0
         if self._started:
-            self._recorder.event("worker-joined", worker.name, f"{worker.name} joined the run.")
+            where = f" on CPU {format_cpus(worker.cpus)}" if worker.cpus else ""
+            self._recorder.event("worker-joined", worker.name, f"{worker.name} joined the run{where}.")
 
     def _drop(self, worker: Worker, reason: str) -> None:
         self._remove(worker)
