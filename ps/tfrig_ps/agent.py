@@ -84,7 +84,7 @@ class Agent:
                 self._sampling_seconds = 0.0
                 self._samples.clear()
                 self._lines.clear()
-                self._samples.append(self._sampler.sample(None))
+                self._samples.append(self._sample())
                 self._leased.set()
             return self.poll(run_id)
 
@@ -108,7 +108,7 @@ class Agent:
     def release(self, run_id: str) -> Report:
         with self._state:
             self._check_lease(run_id)
-            self._samples.append(self._sampler.sample(self._gpu))
+            self._samples.append(self._sample())
             report = self.poll(run_id)
         self._end_run(run_id)
         return report
@@ -121,6 +121,11 @@ class Agent:
         child, self._child, self._gpu = self._child, None, None
         if child:
             child.stop()
+
+    def _sample(self) -> Sample:
+        """Without counters until the node is ready: its own start is no part of a run that came early."""
+        sample = self._sampler.sample(self._gpu)
+        return sample if self.ready.is_set() else Sample(sample.seconds, allowed_cpus=sample.allowed_cpus)
 
     def _check_lease(self, run_id: str) -> None:
         if self._run_id != run_id:
@@ -173,7 +178,7 @@ class Agent:
             started, cpu_before = time.monotonic(), time.thread_time()
             due_at = max(due_at, started - SAMPLE_SECONDS / 2) + SAMPLE_SECONDS  # late wake-ups do not add up
             with self._state:
-                self._samples.append(self._sampler.sample(self._gpu))
+                self._samples.append(self._sample())
                 expired = self._run_id if started - self._renewed_at > LEASE_SECONDS else None
             if expired:
                 try:

@@ -13,7 +13,7 @@ def not_distributed(run: View) -> Iterator[Suspect]:
         (chief,) = run.nodes("trainer")
         own = run.cpus(chief, run.whole)
         others = sum(run.cpus(name, run.whole) for name in run.workers + run.nodes("ps"))
-        idle_overhead = 0.3 * limits.BUSY_CPUS * len(run.workers + run.nodes("ps"))
+        idle_overhead = limits.IDLE_NODE_CPUS * len(run.workers + run.nodes("ps"))
         if own >= limits.BUSY_CPUS and own >= limits.SOLE_SHARE * (own + others - idle_overhead):
             yield suspect(
                 "not-distributed",
@@ -24,7 +24,7 @@ def not_distributed(run: View) -> Iterator[Suspect]:
                 f"the other nodes together {others * run.whole.seconds:.1f}.",
                 "Build the model under a tf.distribute strategy made from TF_CONFIG, and run its steps through that.",
             )
-    use = {name: run.cpus(name, run.work) for name in run.workers}
+    use = {name: max(0.0, run.cpus(name, run.work) - limits.IDLE_NODE_CPUS) for name in run.workers}
     if len(use) > 1 and (top := max(use.values())) >= limits.BUSY_CPUS:
         share = top / sum(use.values())
         if share >= limits.SOLE_SHARE and not any(_throttled(run, name) for name in use):
@@ -43,7 +43,11 @@ def idle_worker(run: View) -> Iterator[Suspect]:
     use = {name: run.cpus(name, run.work) for name in run.workers}
     top = max(use.values(), default=0)
     for name, cpus in use.items():
-        if top >= limits.BUSY_CPUS and cpus < limits.IDLE_RATIO * top and not _throttled(run, name):
+        if (
+            top >= limits.BUSY_CPUS
+            and cpus - limits.IDLE_NODE_CPUS < limits.IDLE_RATIO * top
+            and not _throttled(run, name)
+        ):
             yield suspect(
                 "idle-worker",
                 name,
@@ -111,7 +115,7 @@ def shared_cores(run: View) -> Iterator[Suspect]:
     queued = {name: run.rate(name, "queued_seconds", run.work) for name in sets}
     busy = [name for name in sets if queued[name] >= limits.HELD_SHARE]
     sharing = {name: [other for other in busy if other != name and sets[other] & sets[name]] for name in busy}
-    if crowded := [name for name in busy if sharing[name]]:
+    if crowded := [name for name in busy if len(sharing[name]) >= len(sets[name]) > 0]:
         worst, pool = max(crowded, key=queued.__getitem__), set().union(*sets.values())
         # Workers on different machines have the same CPU numbers.
         if run.result.runtime != "cluster-spec":

@@ -6,7 +6,9 @@ MIN_SECONDS = 3.0
 MIN_COST_SECONDS = 1.0
 MIN_COST_SHARE = 0.15
 
-#: A node is at work above this many CPUs. An idle agent with its health check uses about 0.02.
+#: What an idle node uses for its samples, heartbeats and health check, which is no work.
+IDLE_NODE_CPUS = 0.03
+#: A node is at work above this many CPUs.
 BUSY_CPUS = 0.1
 #: A script is allowed this long to import TensorFlow, which is busy, serial and grows memory in any script.
 IMPORT_SECONDS = 8.0
