@@ -13,6 +13,11 @@ quote = '$(subst ','\'',$(1))'
 flag = $(if $(and $(filter command line,$(origin $(2))),$($(2))),$(1) $(call quote,$($(2))))
 SHAPE = $(strip $(call flag,--workers,WORKERS) $(call flag,--ps,PS) $(call flag,--cpuset-cpus,CPUS) $(call flag,--gpus,GPUS))
 
+# A misspelt variable would otherwise be dropped without a word. Those of a Make that calls this one are its own.
+GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command line,$(origin $(name))),$(name)))
+UNKNOWN := $(filter-out ARGS WORKERS PS CPUS GPUS SCRIPT LAB PYTHON TFRIG_% DOCKER_% CUDA_%,$(GIVEN))
+$(if $(and $(UNKNOWN),$(filter 0,$(MAKELEVEL))),$(warning $(UNKNOWN) has no effect. Pass flags as ARGS="--epochs 3", or see make help))
+
 .PHONY: help up train run lab status logs down report top bench base-image test test-unit test-long lint locks
 
 help:

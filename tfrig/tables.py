@@ -72,9 +72,7 @@ def headline(result: Result) -> str:
     elif "loss" in result.test_metrics:
         parts.append(f"test loss {result.test_metrics['loss']:.4g} on {result.dataset}")
     if result.examples_per_second:
-        parts.append(
-            f"{result.examples:,} examples in {result.train_seconds:.1f} s ({result.examples_per_second:,.0f}/s)"
-        )
+        parts.append(f"{result.examples_per_second:,.0f} examples/s for {result.train_seconds:.1f} s")
     if result.script_exit_code is not None:
         parts.append(f"the script's exit status was {result.script_exit_code}")
     return result.status.capitalize() + (": " + ", ".join(parts) if parts else "") + "."
@@ -83,7 +81,7 @@ def headline(result: Result) -> str:
 def findings_text(result: Result) -> str:
     blocks = []
     for finding in result.findings:
-        sentences = (textwrap.fill(text, 100, **_INDENTED) for text in (finding.evidence, finding.advice))
+        sentences = (textwrap.fill(text, 80, **_INDENTED) for text in (finding.evidence, finding.advice))
         blocks.append("\n".join([f"{finding.code} on {finding.node}", *sentences]))
     return "\n".join(blocks) or "No findings."
 
@@ -93,9 +91,9 @@ def summary(result: Result) -> str:
 
 
 def comparison(runs: Sequence[tuple[str, Result]]) -> str:
-    """Named runs side by side."""
+    """Named runs, a row each."""
 
-    def column(result: Result) -> list[str]:
+    def row(result: Result) -> list[str]:
         work = [amount or 0 for amount in work_by_worker(result).values()]
         return [
             result.status,
@@ -106,8 +104,8 @@ def comparison(runs: Sequence[tuple[str, Result]]) -> str:
             ", ".join(dict.fromkeys(finding.code for finding in result.findings)) or "none",
         ]
 
-    labels = ("status", "seconds", "examples/s", "test accuracy", "workers' shares, %", "findings")
-    rows = [
-        row for row in zip(labels, *(column(result) for _, result in runs), strict=True) if set(row[1:]) != {UNKNOWN}
-    ]
-    return table(["", *(name for name, _ in runs)], rows)
+    header = ("", "status", "seconds", "examples/s", "accuracy", "shares, %", "findings")
+    rows = [[name, *row(result)] for name, result in runs]
+    measured = [cells for cells in zip(header, *rows, strict=True) if set(cells[1:]) != {UNKNOWN}]
+    first, *others = zip(*measured, strict=True)
+    return table(first, others, left=len(first))

@@ -51,6 +51,7 @@ class TrainingPlan:
         job.result.dataset = self.data_name
         if self.start and self.resumed:
             checkpoint.save(folder.checkpoints, self.start)
+            say(f"Resuming run {self.resumed.path.name} after its first {self.start.header.examples:,} examples.")
             job.result.config["resumed_from"] = self.resumed.path.name
             job.result.config["resumed_examples"] = self.start.header.examples
         job.training = Training(

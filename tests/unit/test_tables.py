@@ -55,7 +55,7 @@ def test_columns_line_up_and_cut_nothing():
         ({"test_metrics": {"loss": 0.25}, "dataset": "own"}, "Failed: test loss 0.25 on own."),
         (
             {"status": "interrupted", "examples": 6000, "train_seconds": 2, "examples_per_second": 3000},
-            "Interrupted: 6,000 examples in 2.0 s (3,000/s).",
+            "Interrupted: 3,000 examples/s for 2.0 s.",
         ),
     ],
 )

@@ -126,7 +126,7 @@ def _follow(run: Run, with_progress: bool = True) -> Result:
     if result.error:
         say(result.error)
     if result.status != "finished" and result.examples:
-        say(f"To go on from its last checkpoint: tfrig train --resume {result.id}")
+        say(f"To go on from its last checkpoint, train again with --resume {result.id}")
     return result
 
 

@@ -99,6 +99,8 @@ class Stack:
             if not file.is_installed:
                 with suppress(OSError):  # a read-only checkout only loses plain Compose
                     compose.write_env_file()
+            if was_down:
+                say(f"Starting the cluster {self.project.name}. It stays up until `tfrig down` or `make down`.")
             try:
                 if _fingerprint(compose, counts, nodes) != before.fingerprint:
                     nodes = self._create(compose, counts, nodes, during_run)

@@ -56,7 +56,10 @@ def read_csv(path: Path) -> tuple[Splits, str]:
     titles = layout.skip - (layout.names is not None)
     left_out = [f"{titles} title row(s)"] * (titles > 0) + [layout.describe(c) for c in layout.index_columns]
     note = f"{path.name}: {len(x):,} rows of {x.shape[1]} features; the label is {layout.describe(label)}"
-    return [(x, y)], f"{note}, {kind}." + (f" Left out: {', '.join(left_out)}." if left_out else "")
+    # Few enough to read, so that a customer number or the like that slipped in among them is seen.
+    features = [layout.names[c] for c in numeric if c != label] if layout.names and x.shape[1] <= 12 else []
+    note = f"{note}, {kind}." + (f" Features: {', '.join(features)}." if features else "")
+    return [(x, y)], note + (f" Left out: {', '.join(left_out)}." if left_out else "")
 
 
 def _blocks(rows: Iterator[Row], min_rows: int = 1, max_rows: int = 10_000) -> Iterator[list[Row]]:

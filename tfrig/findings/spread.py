@@ -124,8 +124,8 @@ def shared_cores(run: View) -> Iterator[Suspect]:
                 worst,
                 min(0.5, queued[worst]),
                 run.work,
-                f"It shares CPU {format_cpus(sets[worst])} with {', '.join(sharing[worst])}, and waited for its turn "
-                f"{min(1, queued[worst]):.0%} of the time. {len(sets)} workers have {len(pool)} CPUs.",
+                f"It shares CPU {format_cpus(sets[worst])} with {', '.join(sharing[worst])}, and its threads queued "
+                f"for {queued[worst] * run.work.seconds:.1f} s within {run.work.seconds:.1f} s.",
                 f"More workers than cores add no speed. Use --workers {len(pool)}, or a wider --cpuset-cpus.",
             )
 

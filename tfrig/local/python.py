@@ -34,7 +34,7 @@ def python_path(folders: Sequence[Path | str]) -> str:
 
 def _locked_tensorflow(cuda: bool) -> Path:
     lock = lock_file(platform.machine(), cuda=cuda)
-    announcement = f"Installing TensorFlow in {cache_folder('packages')}, which takes a minute or two, once."
+    announcement = f"Installing TensorFlow (1.6 GB) in {cache_folder('packages')}, which takes a minute or two, once."
 
     def install(folder: Path) -> None:
         say(announcement)

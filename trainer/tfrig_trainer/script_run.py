@@ -1,6 +1,7 @@
 """Running a user's script on the nodes, each with its TF_CONFIG."""
 
 import json
+import re
 import sys
 import time
 from collections import Counter, deque
@@ -25,6 +26,8 @@ from tfrig_trainer.recorder import Recorder
 IDLE_CPUS = 0.05
 IDLE_SECONDS = 5.0
 MAX_SERVER_RESTARTS = 5
+#: What every import of TensorFlow prints twice, at any log level. It is kept in the node's log.
+_BANNER = re.compile(r"^WARNING: All log messages before absl|port\.cc:\d+\] oneDNN custom operations are on")
 
 
 @dataclass
@@ -115,7 +118,8 @@ class ScriptRun:
 
     def _pass_on(self, task: Task, lines: list[str]) -> None:
         task.last_lines.extend(lines)
-        self._recorder.channel.output(task.name, lines)
+        if shown := [line for line in lines if not _BANNER.search(line)]:
+            self._recorder.channel.output(task.name, shown)
 
     def _await_start(self, task: Task) -> None:
         assert task.starting is not None

@@ -48,7 +48,7 @@ def make_recipe(training: Training, recorder: Recorder) -> Recipe:
         recorder.channel.say("The model has a Rescaling layer, so it is given pixels from 0 to 255.")
         train, test = replace(train, scale=1), test and replace(test, scale=1)
     elif train.scale != 1:
-        recorder.channel.say("The model is given pixels from 0 to 1. It should not divide them by 255 again.")
+        recorder.channel.say("Pixels reach the model scaled to between 0 and 1.")
     if inputs := getattr(model, "inputs", None):
         if len(inputs) > 1:
             raise InputError(f"The model has {len(inputs)} inputs, and the data has one x. Split it inside the model.")

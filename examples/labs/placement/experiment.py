@@ -13,7 +13,7 @@ def show(run):
     used = [node.cpu_seconds for node in run.wait().nodes if node.role == "worker"]
     shares, ops = [seconds / sum(used) for seconds in used], json.loads((run.folder / "ops.json").read_text())
     for index, share in enumerate(shares):
-        print(f"  node {index}: {share:4.0%} of the CPU time, {ops[index]:3} ops of a step")
+        print(f"  node {index} (worker {index + 1}): {ops[index]:3} ops of a step, {share:4.0%} of the run's CPU time")
     return shares, ops
 
 
@@ -24,25 +24,30 @@ def experiment(lab):
     yield "master 0", (run := softmax("--masters", "0"))
     _, ops = show(run)
     assert ops[0] > 0 == ops[1] == ops[2], "node 0 should run every op"
+    print("No op names a device, so they all run on one task.")
     assert "not-distributed" in [finding.code for finding in run.wait().findings], "the finding is missing"
 
     if not lab.small:
         yield "master 1", (run := softmax("--masters", "1"))
         _, ops = show(run)
         assert ops[1] > 0 == ops[0] == ops[2], "a master should prefer its own device"
+        print("Another master only moves the problem: it prefers its own device.")
 
         # Sent a cluster, a master sees every task alike, and takes the first by name.
         yield "1 relays", (run := softmax("--masters", "1", "--send-cluster"))
         _, ops = show(run)
         assert ops[0] > 0 == ops[1] == ops[2], "node 1 should only relay"
+        print("Node 1 looks busy, but it runs no op. Its CPU time goes into relaying each batch to node 0.")
 
         yield "1 and 2 relay", (run := softmax("--masters", "1", "2", "--send-cluster"))
         shares, ops = show(run)
         assert ops[1] == ops[2] == 0 and shares[0] == max(shares), "node 0 should be the hot spot"
+        print("All three look busy now, and still node 0 runs every op, for both clients.")
 
     yield "device setter", (run := softmax("--masters", "0", "1", "2", "--replicas", ps=1))
     _, ops = show(run)
     assert ops[0] == ops[1] == ops[2] > 0, "each node should run a replica"
+    print("The cure: the variables are on the ps, and each node runs the ops of its own replica.")
     assert_balanced(run.wait())
 
     if not lab.small:
