@@ -13,8 +13,8 @@ from tfrig.common import checkpoint
 
 pytestmark = pytest.mark.long
 RUNS = 20
-#: Enough that a run outlasts its fault. A new worker takes the longest.
-EPOCHS, EPOCHS_TO_GROW = 25, 70
+#: Enough that a run outlasts its fault, even where one worker goes on meanwhile. A new worker takes the longest.
+EPOCHS, EPOCHS_TO_GROW = 45, 70
 FAULTS = ["kill", "pause", "disconnect", "kill ps", "grow", "shrink"]
 
 
