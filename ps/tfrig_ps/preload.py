@@ -1,11 +1,22 @@
-"""Imported by the helper that servers fork from. A server needs TensorFlow, and none of Keras."""
+"""Imported by the helper that servers fork from.
+
+A server needs TensorFlow's C++ runtime and one Python module. Importing those without the rest of the package
+takes a seventh of the time.
+"""
 
 import gc
 import importlib
+import importlib.util
 import sys
+from pathlib import Path
 
-sys.modules["keras"] = None  # type: ignore[assignment]  # TensorFlow imports it if it can: a quarter of the time
+sys.modules["keras"] = None  # type: ignore[assignment]  # the whole package imports it if it can
 gc.disable()
-importlib.import_module("tensorflow")
+_spec = importlib.util.find_spec("tensorflow")
+# Only the package's own __init__ loads plugins, such as other makers' devices.
+if _spec and _spec.origin and not Path(_spec.origin).parent.with_name("tensorflow-plugins").exists():
+    sys.modules["tensorflow"] = importlib.util.module_from_spec(_spec)
+importlib.import_module("tensorflow.python.pywrap_tensorflow")
+importlib.import_module("tensorflow.python.training.server_lib")
 gc.freeze()  # or the first collection in each fork would copy every page of the helper
 gc.enable()

@@ -11,10 +11,12 @@ from tfrig.common.protocol import Launch
 
 
 def start_server(launch: Launch, port: int) -> Any:
-    import tensorflow as tf
+    # By their modules' names, since a forked server has no more of TensorFlow than preload.py imports.
+    from tensorflow.core.protobuf.config_pb2 import ConfigProto
+    from tensorflow.python.training.server_lib import ClusterSpec, Server
 
-    _keep_freed_memory()
-    config = tf.compat.v1.ConfigProto(
+    keep_freed_memory()
+    config = ConfigProto(
         intra_op_parallelism_threads=int(os.environ["TF_NUM_INTRAOP_THREADS"]),
         inter_op_parallelism_threads=int(os.environ["TF_NUM_INTEROP_THREADS"]),
     )
@@ -22,10 +24,10 @@ def start_server(launch: Launch, port: int) -> Any:
     config.experimental.disable_thread_spinning = True
     config.gpu_options.allow_growth = True
     cluster = launch.cluster or {launch.job: {launch.index: f"localhost:{port}"}}
-    return tf.distribute.Server(tf.train.ClusterSpec(cluster), launch.job, launch.index, protocol="grpc", config=config)
+    return Server(ClusterSpec(cluster), launch.job, launch.index, protocol="grpc", config=config)
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Each step frees and allocates the same tensors. By default glibc hands their pages back every time."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
