@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from rig import ENDLESS, SCRIPTS, await_event, await_work, events, eventually
+from rig import ENDLESS, REPOSITORY, SCRIPTS, await_event, await_work, events, eventually
 from tfrig.common import checkpoint
 from tfrig_trainer.ledger import permutation
 
@@ -56,17 +56,19 @@ def finish(rig, folder, **shape):
 
 
 @pytest.mark.parametrize(
-    ("mode", "ps", "faults"),
+    ("mode", "ps", "local_steps", "faults"),
     [
-        ("sync", 2, ["kill", "pause"]),
-        pytest.param("async", 2, ["disconnect", "recreate"], marks=pytest.mark.long),
-        pytest.param("sync", 1, ["disconnect", "recreate"], marks=pytest.mark.long),
-        pytest.param("async", 1, ["kill", "pause"], marks=pytest.mark.long),
+        ("sync", 2, "auto", ["kill", "pause"]),
+        ("async", 2, 1, ["pause", "kill"]),
+        pytest.param("async", 2, "auto", ["disconnect", "recreate"], marks=pytest.mark.long),
+        pytest.param("sync", 1, "auto", ["disconnect", "recreate"], marks=pytest.mark.long),
+        pytest.param("async", 1, "auto", ["kill", "pause"], marks=pytest.mark.long),
+        pytest.param("sync", 2, 1, ["pause", "kill", "disconnect"], marks=pytest.mark.long),
     ],
 )
-def test_the_others_go_on_without_a_lost_worker_and_it_rejoins(rig, numbered, mode, ps, faults):
+def test_the_others_go_on_without_a_lost_worker_and_it_rejoins(rig, numbered, mode, ps, local_steps, faults):
     cluster = rig.cluster(ps=ps)
-    with cluster.train(model=COUNTING, data=numbered, mode=mode, epochs=ENDLESS) as run:
+    with cluster.train(model=COUNTING, data=numbered, mode=mode, local_steps=local_steps, epochs=ENDLESS) as run:
         survivor, victim = run.wait_until_busy()
         for count, fault in enumerate(faults, start=1):
             if fault == "recreate":
@@ -130,10 +132,11 @@ def test_a_run_follows_a_resize_outlives_a_ps_and_resumes_after_its_trainer_is_k
     finish(rig, run.folder, workers=2, ps=1)
 
 
-def test_a_sync_run_that_is_interrupted_and_resumed_ends_with_the_same_weights(rig, small_data):
+@pytest.mark.parametrize("local_steps", ["auto", pytest.param(2, marks=pytest.mark.long)])
+def test_a_sync_run_that_is_interrupted_and_resumed_ends_with_the_same_weights(rig, small_data, local_steps):
     """With Adam, dropout and batch normalisation, so that there is state to lose."""
     flags = ["--json", "--model", SCRIPTS.parent.parent / "examples/model.py", "--data", small_data, "--mode", "sync"]
-    flags += ["--epochs", 100, "--workers", 2, "--ps", 1]
+    flags += ["--epochs", 100, "--workers", 2, "--ps", 1, "--local-steps", local_steps]
     whole = json.loads(rig.tfrig("train", *flags).stdout)
 
     command = rig.spawn("train", *flags)
@@ -217,7 +220,9 @@ def test_a_ps_that_runs_out_of_memory_is_named_and_not_restarted_for_ever(own_ri
     own_rig.cluster(workers=1).up()
     (ps,) = own_rig.containers("ps")
     ps.update(mem_limit="400m", memswap_limit="400m")
-    result = own_rig.cluster(workers=1).train(model=SCRIPTS / "large_model.py", data=numbered).wait(600)
+    result = (
+        own_rig.cluster(workers=1).train(model=REPOSITORY / "examples/bench/large_model.py", data=numbered).wait(600)
+    )
     assert result.status == "failed" and "out of memory" in result.error and "mem_limit" in result.error
     assert ("out-of-memory", ps.name) in events(result)
 

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from rig import REPOSITORY
 from tfrig.common import checkpoint
 from tfrig_trainer.ledger import permutation
 
@@ -62,6 +63,8 @@ def test_sync_with_one_local_step_matches_one_process_on_the_same_batches(rig, s
         data=small_data, mode="sync", local_steps=1, epochs=epochs, learning_rate=rate, seed=seed, worker_batch_size=32
     )
     assert run.wait().status == "finished"
+    (log,) = (path.read_text() for path in (run.folder / "logs").glob("*trainer*"))
+    assert "Stretches are ready for 2 workers" in log and "A stretch failed" not in log
 
     with np.load(small_data) as data:
         x, y = data["x_train"] / np.float32(255), data["y_train"]
@@ -90,22 +93,6 @@ def test_a_loss_that_becomes_nan_stops_the_run_and_leaves_a_good_checkpoint(rig,
     assert all(np.isfinite(weight).all() for weight in kept.weights)
 
 
-def test_for_a_gpu_worker_the_steps_and_the_model_are_placed_on_the_gpu():
-    from tfrig.common.job import TrainSettings
-    from tfrig_trainer import examples, graphs, layout, models, step
-
-    data = examples.Examples(np.zeros((4, 28, 28), np.uint8), np.arange(4, dtype=np.int32), 1 / 255)
-    recipe = models.built_in_recipe(TrainSettings(), data, data)
-    shards = layout.Layout(recipe.model.get_weights(), 1)
-    graph = graphs.WorkerGraph(graphs.Names(shards, False), step.trace_step(recipe, shards, 2), gpu=True).graph
-    variables = {
-        (str(op.get_attr("dtype").name), op.device) for op in graph.get_operations() if op.name.startswith("local_")
-    }
-    assert graph.get_operation_by_name("steps").device == graphs.WORKER_GPU
-    assert {device for dtype, device in variables if dtype == "float32"} == {graphs.WORKER_GPU}
-    assert {device for dtype, device in variables if dtype == "uint8"} == {graphs.WORKER_CPU}
-
-
 def test_a_worker_without_the_gpu_that_it_should_have_stops_the_run(rig, small_data, monkeypatch):
     from tfrig import training
 
@@ -128,3 +115,10 @@ def test_on_a_gpu_each_worker_uses_it_and_the_ps_does_not(own_rig):
     samples = json.loads((run.folder / "timeline.json").read_text())["samples"]
     assert result.status == "finished"
     assert {n.role for n in result.nodes if any(sample[-1] for sample in samples[n.name])} == {"worker"}
+
+
+def test_a_run_that_the_first_release_stored_trains_on(rig):
+    stored = REPOSITORY / "tests" / "stored" / "format-1"
+    result = rig.cluster().train(resume=stored / "run", data=stored / "points.npz", epochs=5).wait()
+    assert (result.status, result.config["resumed_examples"], result.examples) == ("finished", 900, 600)
+    assert result.test_accuracy > 0.85

@@ -112,3 +112,11 @@ def test_each_epoch_and_seed_has_its_own_order_which_is_the_same_each_time():
 )
 def test_automatic_local_steps_let_workers_meet_twice_an_epoch(examples, count, expected):
     assert auto_local_steps(examples, 64, count) == expected
+
+
+def test_chunks_that_are_given_back_are_dealt_out_again_in_the_same_rounds():
+    ledger = Ledger(1001, 2, 64, Position())
+    rounds = [ledger.take(3, 1) for _ in range(8)]
+    for chunk in [chunk for taken in reversed(rounds) for chunk in taken]:
+        ledger.give_back(chunk)
+    assert [ledger.take(3, 1) for _ in range(8)] == rounds

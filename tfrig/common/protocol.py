@@ -1,5 +1,7 @@
 """The messages between the trainer and a node's agent."""
 
+import platform
+
 from pydantic import BaseModel
 
 from tfrig.common.timeline import Sample
@@ -24,6 +26,10 @@ TENSORFLOW_ENVIRONMENT = {
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "KERAS_BACKEND": "tensorflow",
 }
+#: By default TensorFlow uses oneDNN only on recent x86 CPUs. On older ones too it halves a convolution's time.
+ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+if (platform.system(), platform.machine()) == ("Linux", "x86_64"):
+    TENSORFLOW_ENVIRONMENT[ONEDNN] = "1"
 
 
 class Launch(BaseModel):

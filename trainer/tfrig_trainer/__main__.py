@@ -10,7 +10,7 @@ from pathlib import Path
 from tfrig.common.errors import TfrigError
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import Job
-from tfrig.common.protocol import TENSORFLOW_ENVIRONMENT
+from tfrig.common.protocol import ONEDNN, TENSORFLOW_ENVIRONMENT
 from tfrig.common.versions import installed_versions
 from tfrig_ps.child import thread_environment
 from tfrig_trainer.channel import Channel, Interrupted
@@ -25,6 +25,8 @@ def train(job: Job, fleet: Fleet, recorder: Recorder) -> None:
     fleet.gather(every_worker=False)
     servers = Servers(job.nodes.gpus, job.training.model_file is None, fleet.alive("ps") + fleet.alive("worker"))
     os.environ.update(thread_environment(fleet.own_sampler.allowed_cpus()), CUDA_VISIBLE_DEVICES="-1")
+    if not all(address.has_agent for address in job.nodes.addresses or ()):
+        os.environ[ONEDNN] = "0"  # or the graphs would be rewritten with ops that someone else's servers may lack
     # Only now is TensorFlow imported, which takes seconds that the nodes use to start their servers.
     gc.disable()
     from tfrig_trainer.training import TrainingRun

@@ -1,4 +1,4 @@
-"""The graphs that move weights between the ps tasks and a worker. Only this and sessions.py use tf.compat.v1.
+"""The graphs that move weights between the ps tasks and a worker. sessions.py runs them.
 
     pull    the worker reads every shard and joins them
     steps   it runs step.py's function
@@ -10,12 +10,12 @@ A commit involves no worker, so no worker's death can apply a change twice or by
 
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tfrig.common.errors import InputError
-from tfrig_trainer.layout import Layout
+from tfrig_trainer.layout import Layout, Vector
 from tfrig_trainer.step import Step
 from tfrig_trainer.stream import Stream
 
@@ -32,6 +32,15 @@ ops = tf.raw_ops
 placeholder = tf.compat.v1.placeholder
 
 
+class Outcome(NamedTuple):
+    """What a worker says of its work, as one tensor."""
+
+    examples: float
+    loss_sum: float
+    correct: float
+    compute_seconds: float
+
+
 class Names:
     """What the graphs of one set of weights agree on. A new set shares nothing with an older one."""
 
@@ -46,14 +55,17 @@ class Names:
     def variable(self, name: str, dtype: Any, shape: Any) -> Any:
         return ops.VarHandleOp(dtype=dtype, shape=shape, container=self.container, shared_name=name, name=name)
 
-    def shards(self, task: int) -> list[Any]:
+    def shards(self, task: int, name: str = "shard") -> list[Any]:
         return [
-            self.variable(f"shard_{task}_{i}", vector.dtype, [vector.shard_sizes[task]])
+            self.variable(f"{name}_{task}_{i}", vector.dtype, [vector.shard_sizes[task]])
             for i, vector in enumerate(self.layout.vectors)
         ]
 
     def read(self, shards: list[Any]) -> list[Any]:
         return [ops.ReadVariableOp(resource=s, dtype=dtype) for s, dtype in zip(shards, self.dtypes, strict=True)]
+
+    def stage_under(self, key: Any, values: list[Any]) -> Any:
+        return ops.MapStage(key=key, indices=tf.range(len(values)), values=values, **self.stage)
 
     def unstage(self, key: Any) -> list[Any]:
         return list(ops.MapUnstage(key=key, indices=tf.range(len(self.dtypes)), **self.stage))
@@ -66,6 +78,13 @@ class Names:
         return built
 
 
+def weighted(vector: Vector, change: Any, now: Any, share: Any, all_shares: Any) -> Any:
+    """What one worker's change adds to a shard."""
+    if vector.is_blended:  # all the way, or the estimate would lag the more, the more workers there are
+        change, share = change - now, share / all_shares
+    return change if vector.is_summed else change * tf.cast(share, change.dtype)
+
+
 class StoreGraph:
     """What the trainer does with the ps tasks alone. Lists are by task, then by vector."""
 
@@ -75,15 +94,16 @@ class StoreGraph:
         with self.graph.as_default():
             shards = names.per_task(names.shards)
             self.values = names.per_task(lambda _: [placeholder(dtype, [None]) for dtype in names.dtypes])
-            self.write = names.per_task(lambda task: _assign(shards[task], self.values[task]))
+            self.write = names.per_task(lambda task: assign(shards[task], self.values[task]))
             self.read = names.per_task(lambda task: names.read(shards[task]))
             #: A row for each staged change: its key, and its share of the weights.
             self.commits = placeholder(tf.float64, [None, 2])
             add = tf.function(self._add_staged, autograph=False)
             self.commit = tf.group(names.per_task(lambda task: add(self.commits, shards[task])))
             self.key = placeholder(tf.int64, [])
+            self.replace = tf.group(names.per_task(lambda task: assign(shards[task], names.unstage(self.key))))
             self.discard = tf.group(names.per_task(lambda _: names.unstage(self.key)))
-            clear = names.per_task(lambda task: [ops.MapClear(**names.stage), *_destroy(shards[task])])
+            clear = names.per_task(lambda task: [ops.MapClear(**names.stage), *destroy(shards[task])])
             self.clear = tf.group(clear)
 
     def _add_staged(self, commits: Any, shards: list[Any]) -> Any:
@@ -95,21 +115,18 @@ class StoreGraph:
             for s, v in zip(shards, vectors, strict=True)
         ]
 
-        def weighted(row: Any) -> list[Any]:
-            parts = []
+        def parts(row: Any) -> list[Any]:
             staged = self._names.unstage(tf.cast(commits[row, 0], tf.int64))
-            for vector, value, now in zip(vectors, staged, current, strict=True):
-                change, share = tf.reshape(value, [-1]), commits[row, 1]
-                if vector.is_blended:  # all the way, or the estimate would lag the more, the more workers there are
-                    change, share = change - now, share / tf.reduce_sum(commits[:, 1])
-                parts.append(change if vector.is_summed else change * tf.cast(share, change.dtype))
-            return parts
+            return [
+                weighted(vector, tf.reshape(value, [-1]), now, commits[row, 1], tf.reduce_sum(commits[:, 1]))
+                for vector, value, now in zip(vectors, staged, current, strict=True)
+            ]
 
         count = tf.shape(commits)[0]
         _, totals = tf.while_loop(  # in the order given, so that rounding is the same every time
             lambda row, _: row < count,
-            lambda row, totals: (row + 1, [a + b for a, b in zip(totals, weighted(row), strict=True)]),
-            (1, weighted(0)),
+            lambda row, totals: (row + 1, [a + b for a, b in zip(totals, parts(row), strict=True)]),
+            (1, parts(0)),
             parallel_iterations=1,
         )
         for shard, total in zip(shards, totals, strict=True):
@@ -117,98 +134,105 @@ class StoreGraph:
         return count
 
 
+class Replica:
+    """The traced model on one worker: a twin of each variable, and the call that trains on a chunk."""
+
+    def __init__(self, names: Names, step: Step, cpu: str, device: str, weights_name: str = "local") -> None:
+        """Replicas on one worker share their data and state. They share the weights if ``weights_name`` agrees."""
+        self._vectors, self._step, self._cpu, self._device = names.layout.vectors, step, cpu, device
+        data, weights = {id(variable) for variable, _ in step.data}, set(map(id, step.weights))
+        variables = {id(v): v for v in [*step.function.variables, *step.optimizer]}
+        others = variables.keys() - data - weights - set(map(id, step.optimizer))
+        #: What a worker keeps between chunks, beginning with the optimizer's variables.
+        self.state = [*step.optimizer, *(variable for key, variable in variables.items() if key in others)]
+        self.handles: dict[int, Any] = {}
+        for i, (key, variable) in enumerate(variables.items()):
+            # The data stays in main memory, and TensorFlow keeps int32 off GPUs.
+            with tf.device(cpu if key in data or variable.dtype == tf.int32 else device):
+                name = f"{weights_name if key in weights else 'local'}_{i}"
+                self.handles[id(variable.handle)] = names.variable(name, variable.dtype, variable.shape)
+        with tf.device(cpu):
+            if isinstance(step.train, Stream):
+                stream = {"shared_name": "stream", "container": names.container, **step.train.batch_layout()}
+                self.handles[id(step.iterator)] = ops.IteratorV2(**stream)
+            self._captured = [self._twin(tensor) for tensor in step.function.captured_inputs]
+
+    def twins(self, variables: list[Any]) -> list[Any]:
+        return [self.handles[id(variable.handle)] for variable in variables]
+
+    def train(self, order: Any, shards: list[list[Any]]) -> tuple[Any, list[list[Any]]]:
+        """The Outcome and the change. Both lists are by task, then by vector."""
+        with tf.device(self._cpu):
+            pulled = [tf.concat(list(parts), 0) for parts in zip(*shards, strict=True)]
+            with tf.control_dependencies([*pulled, order]):
+                started = tf.timestamp()
+            indexes, seed, progress = order[ORDER_FIELDS:], order[0], tf.cast(order[1], tf.float32) * PROGRESS_UNIT
+            with tf.control_dependencies([started]), tf.device(self._device):
+                loss, correct, *changes = ops.StatefulPartitionedCall(
+                    args=[indexes, seed, progress, *pulled, *self._captured],
+                    Tout=[output.dtype for output in self._step.function.outputs],
+                    f=self._step.function,
+                    name="steps",
+                )
+            with tf.control_dependencies([loss, *changes]):
+                seconds = tf.timestamp() - started
+            outcome = tf.stack(
+                [tf.cast(x, tf.float64) for x in (tf.size(order) - ORDER_FIELDS, loss, correct, seconds)]
+            )
+            parts = [tf.split(change, v.shard_sizes) for change, v in zip(changes, self._vectors, strict=True)]
+        return outcome, [[part[task] for part in parts] for task in range(len(shards))]
+
+    def _twin(self, tensor: Any) -> Any:
+        if tensor.dtype != tf.resource:
+            return tf.constant(tensor.numpy())
+        if id(tensor) not in self.handles:
+            raise InputError(
+                "The model holds a resource that is no variable, such as a lookup layer's table, and that cannot "
+                "be sent to the workers. Apply that layer to the data beforehand, or use `tfrig run`."
+            )
+        return self.handles[id(tensor)]
+
+
 class WorkerGraph:
     """One worker's part, with the ps tasks."""
 
     def __init__(self, names: Names, step: Step, gpu: bool) -> None:
-        self._names = names
-        self._device = WORKER_GPU if gpu else WORKER_CPU
         self.graph = tf.Graph()
         with self.graph.as_default(), tf.device(WORKER_CPU):
-            handles = self._declare(step)
-            if isinstance(step.train, Stream):
-                layout = step.train.batch_layout()
-                handles[id(step.iterator)] = ops.IteratorV2(shared_name="stream", container=names.container, **layout)
-                self.skipped = placeholder(tf.int64, [])
-                batches = tf.data.experimental.to_variant(step.train.endless(self.skipped, step.batch_size))
-                self.open_stream = ops.MakeIterator(dataset=batches, iterator=handles[id(step.iterator)])
-            self._build_chunk(step, [self._captured(tensor, handles) for tensor in step.function.captured_inputs])
-            self.clear = tf.group(_destroy(list(handles.values())))
+            replica = Replica(names, step, WORKER_CPU, WORKER_GPU if gpu else WORKER_CPU)
+            self.order = placeholder(tf.int32, [None])
+            self.key = placeholder(tf.int64, [])
+            shards = names.per_task(lambda task: names.read(names.shards(task)))
+            self.outcome, changes = replica.train(self.order, shards)
+            self.stage = names.per_task(lambda task: names.stage_under(self.key, changes[task]))
+
+            self.state = replica.state
+            self.state_values = [placeholder(variable.dtype, variable.shape) for variable in self.state]
+            self.write_state = assign(replica.twins(self.state), self.state_values)
+            self.read_optimizer = [
+                ops.ReadVariableOp(resource=twin, dtype=variable.dtype)
+                for twin, variable in zip(replica.twins(step.optimizer), step.optimizer, strict=True)
+            ]
+            self._build_data(replica, step)
+            self.clear = tf.group(destroy(list(replica.handles.values())))
         _refuse_python_ops(self.graph)
 
-    def _declare(self, step: Step) -> dict[int, Any]:
-        """Give each variable of the traced model a twin on the worker."""
-        data = {id(variable) for variable, _ in step.data}
-        handles = {}
-        variables = {id(v): v for v in [*step.function.variables, *step.optimizer]}
-        for i, variable in enumerate(variables.values()):
-            # The data stays in main memory, and TensorFlow keeps int32 off GPUs.
-            with tf.device(WORKER_CPU if id(variable) in data or variable.dtype == tf.int32 else self._device):
-                handles[id(variable.handle)] = self._names.variable(f"local_{i}", variable.dtype, variable.shape)
-
-        others = variables.keys() - data - {id(variable) for variable in [*step.weights, *step.optimizer]}
-        #: What a worker keeps between chunks, beginning with the optimizer's variables.
-        self.state = [*step.optimizer, *(variable for key, variable in variables.items() if key in others)]
-        self.state_values = [placeholder(variable.dtype, variable.shape) for variable in self.state]
-        self.write_state = _assign([handles[id(variable.handle)] for variable in self.state], self.state_values)
-        self.read_optimizer = [
-            ops.ReadVariableOp(resource=handles[id(variable.handle)], dtype=variable.dtype)
-            for variable in step.optimizer
-        ]
-
-        held = [handles[id(variable.handle)] for variable, _ in step.data]
+    def _build_data(self, replica: Replica, step: Step) -> None:
+        if isinstance(step.train, Stream):
+            self.skipped = placeholder(tf.int64, [])
+            batches = tf.data.experimental.to_variant(step.train.endless(self.skipped, step.batch_size))
+            self.open_stream = ops.MakeIterator(dataset=batches, iterator=replica.handles[id(step.iterator)])
+        held = replica.twins([variable for variable, _ in step.data])
         # A size that is fed, since a constant one would be folded into a tensor as large as the data.
         self.row_count = placeholder(tf.int32, [])
         empty = [tf.fill([self.row_count, *a.shape[1:]], tf.zeros([], a.dtype)) for _, a in step.data]
-        self.allocate_data = _assign(held, empty)
+        self.allocate_data = assign(held, empty)
         self.row_indexes = placeholder(tf.int32, [None])
         self.rows = [placeholder(variable.dtype, variable.shape) for variable, _ in step.data]
         self.write_rows = [
             ops.ResourceScatterUpdate(resource=handle, indices=self.row_indexes, updates=rows)
             for handle, rows in zip(held, self.rows, strict=True)
         ]
-        return handles
-
-    def _captured(self, tensor: Any, handles: dict[int, Any]) -> Any:
-        if tensor.dtype != tf.resource:
-            return tf.constant(tensor.numpy())
-        if id(tensor) not in handles:
-            raise InputError(
-                "The model holds a resource that is no variable, such as a lookup layer's table, and that cannot "
-                "be sent to the workers. Apply that layer to the data beforehand, or use `tfrig run`."
-            )
-        return handles[id(tensor)]
-
-    def _build_chunk(self, step: Step, captured: list[Any]) -> None:
-        names, vectors = self._names, self._names.layout.vectors
-        self.order = placeholder(tf.int32, [None])
-        self.key = placeholder(tf.int64, [])
-        shards = names.per_task(lambda task: names.read(names.shards(task)))
-        pulled = [tf.concat([held[i] for held in shards], 0) for i in range(len(vectors))]
-        with tf.control_dependencies([*pulled, self.order]):
-            started = tf.timestamp()
-        with tf.control_dependencies([started]), tf.device(self._device):
-            seed, progress = self.order[0], tf.cast(self.order[1], tf.float32) * PROGRESS_UNIT
-            loss, correct, *changes = ops.StatefulPartitionedCall(
-                args=[self.order[ORDER_FIELDS:], seed, progress, *pulled, *captured],
-                Tout=[output.dtype for output in step.function.outputs],
-                f=step.function,
-                name="steps",
-            )
-        with tf.control_dependencies([loss, *changes]):
-            seconds = tf.timestamp() - started
-        #: The summed loss, the number right, and the seconds of compute.
-        self.outcome = tf.stack([tf.cast(loss, tf.float64), tf.cast(correct, tf.float64), seconds])
-
-        parts = [tf.split(change, vector.shard_sizes) for change, vector in zip(changes, vectors, strict=True)]
-        self.stage = names.per_task(
-            lambda task: ops.MapStage(
-                key=self.key,
-                indices=tf.range(len(parts)),
-                values=[part[task] for part in parts],
-                **names.stage,
-            )
-        )
 
 
 def _refuse_python_ops(graph: Any) -> None:
@@ -221,9 +245,9 @@ def _refuse_python_ops(graph: Any) -> None:
         )
 
 
-def _assign(handles: list[Any], values: list[Any]) -> Any:
+def assign(handles: list[Any], values: list[Any]) -> Any:
     return tf.group([ops.AssignVariableOp(resource=h, value=v) for h, v in zip(handles, values, strict=True)])
 
 
-def _destroy(handles: list[Any]) -> list[Any]:
+def destroy(handles: list[Any]) -> list[Any]:
     return [ops.DestroyResourceOp(resource=handle, ignore_lookup_error=True) for handle in handles]

@@ -26,6 +26,10 @@ class Chunk(NamedTuple):
     def examples(self) -> int:
         return self.stop - self.start
 
+    def seed(self, run_seed: int) -> int:
+        """For its random layers."""
+        return int(np.random.SeedSequence([run_seed, self.epoch, self.start]).generate_state(1)[0]) >> 2
+
 
 def auto_local_steps(examples: int, batch_size: int, workers: int) -> int:
     batches = math.ceil(examples / batch_size)
@@ -91,5 +95,10 @@ class Ledger:
         self._out.remove(chunk)
 
     def give_back(self, chunk: Chunk) -> None:
+        """Ranges that touch become one again, so that they can be dealt out in whole rounds."""
         self._out.remove(chunk)
-        self._waiting = sorted([*self._waiting, chunk])
+        waiting, self._waiting = sorted([*self._waiting, chunk]), []
+        for one in waiting:
+            if self._waiting and (self._waiting[-1].epoch, self._waiting[-1].stop) == (one.epoch, one.start):
+                one = one._replace(start=self._waiting.pop().start)
+            self._waiting.append(one)

@@ -25,6 +25,7 @@ class Recipe:
     train: Examples
     test: Examples | None
     one_hot_classes: int = 0  # if the loss takes one-hot targets and the data has class numbers
+    suits_xla: bool = False
 
 
 def softmax(shape: tuple[int, ...]) -> list[Any]:
@@ -61,14 +62,15 @@ class BuiltIn:
     hidden_layers: Callable[[tuple[int, ...]], list[Any]]
     epochs: int
     learning_rate: float
+    suits_xla: bool  # on a CPU it speeds up small dense layers, and makes convolutions three times as slow
 
 
 # Plain SGD has the cheapest step, and averaging its changes is the same as one step on the joint batch.
 # Rates are high and epochs many because averaging leaves each of N workers 1/N of the steps.
 BUILT_IN = {
-    "softmax": BuiltIn(softmax, epochs=10, learning_rate=0.4),
-    "mlp": BuiltIn(mlp, epochs=20, learning_rate=0.6),
-    "cnn": BuiltIn(cnn, epochs=10, learning_rate=0.25),
+    "softmax": BuiltIn(softmax, epochs=10, learning_rate=0.4, suits_xla=True),
+    "mlp": BuiltIn(mlp, epochs=20, learning_rate=0.6, suits_xla=True),
+    "cnn": BuiltIn(cnn, epochs=10, learning_rate=0.25, suits_xla=False),
 }
 
 
@@ -84,4 +86,5 @@ def built_in_recipe(settings: TrainSettings, train: Examples, test: Examples) ->
     model = keras.Sequential([keras.Input(shape), *built_in.hidden_layers(shape), scores], name=settings.model)
     learning_rate = settings.learning_rate or built_in.learning_rate
     model.compile(keras.optimizers.SGD(learning_rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
-    return Recipe(model, settings.epochs or built_in.epochs, learning_rate, decays=True, train=train, test=test)
+    epochs = settings.epochs or built_in.epochs
+    return Recipe(model, epochs, learning_rate, decays=True, train=train, test=test, suits_xla=built_in.suits_xla)

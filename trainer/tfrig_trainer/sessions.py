@@ -7,7 +7,7 @@ other, and with a ps as master its death would show only as a timeout.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -24,10 +24,14 @@ from tfrig_trainer.graphs import (
     TRAINER_JOB,
     WORKER_JOB,
     Names,
+    Outcome,
     StoreGraph,
     WorkerGraph,
 )
 from tfrig_trainer.step import Step
+from tfrig_trainer.stretch_graph import StretchGraph
+
+Order = NDArray[np.int32]  # a chunk as a worker gets it
 
 #: The data goes over in pieces, because a message is copied several times on its way.
 PIECE_BYTES = 4 << 20
@@ -43,12 +47,6 @@ CONNECTION_ERRORS = (
 )
 
 
-class Outcome(NamedTuple):
-    loss_sum: float
-    correct: float
-    compute_seconds: float
-
-
 class Master:
     """The trainer's own server, which coordinates every session."""
 
@@ -56,11 +54,11 @@ class Master:
         self.endpoint = endpoint(host, port)
         self._server = start_server(Launch(cluster={"master": {0: self.endpoint}}, job="master"), port)
 
-    def session(self, graph: Any, ps: Sequence[Address], worker: Address | None = None) -> Any:
+    def session(self, graph: Any, ps: Sequence[Address], workers: Sequence[Address] = ()) -> Any:
         jobs = {
             TRAINER_JOB: [self.endpoint],
             PS_JOB: [endpoint(task.host, task.port) for task in ps],
-            WORKER_JOB: [endpoint(worker.host, worker.port)] if worker else [],
+            WORKER_JOB: [endpoint(task.host, task.port) for task in workers],
         }
         cluster = tf.train.ClusterSpec({job: tasks for job, tasks in jobs.items() if tasks})
         # Soft placement moves only the ops that have no GPU kernel. WorkerSession checks that the GPU is there.
@@ -84,6 +82,10 @@ class StoreSession:
     def commit(self, shares_by_key: Sequence[tuple[int, float]]) -> None:
         self._commit(np.array(shares_by_key, np.float64))
 
+    def replace(self, key: int) -> None:
+        """Commit a stretch: what it staged becomes the weights."""
+        self._session.run(self._graph.replace, {self._graph.key: key})
+
     def discard(self, key: int) -> None:
         self._session.run(self._graph.discard, {self._graph.key: key})
 
@@ -99,7 +101,7 @@ class StoreSession:
 class WorkerSession:
     def __init__(self, master: Master, graph: WorkerGraph, ps: Sequence[Address], worker: Address) -> None:
         self._graph = graph
-        self._session = master.session(graph.graph, ps, worker)
+        self._session = master.session(graph.graph, ps, [worker])
         self._train = self._session.make_callable([graph.outcome, *graph.stage], [graph.order, graph.key])
 
     def has_gpu(self) -> bool:
@@ -124,15 +126,15 @@ class WorkerSession:
     def read_optimizer(self) -> Arrays:
         return [np.asarray(value) for value in self._session.run(self._graph.read_optimizer)]
 
-    def train(self, key: int, indexes: NDArray[np.int32], seed: int, progress: float) -> Outcome:
-        """Pull the weights, train on these examples and stage the change under ``key``."""
-        return Outcome(*self._train(_order(indexes, seed, progress), key)[0].tolist())
+    def train(self, key: int, order: Order) -> Outcome:
+        """Pull the weights, train on a chunk and stage the change under ``key``."""
+        return Outcome(*self._train(order, key)[0].tolist())
 
-    def trace(self, key: int, indexes: NDArray[np.int32], tasks: dict[str, str]) -> list[OpCost]:
-        """Train on these examples, stage the change under ``key``, and say which of ``tasks`` ran which ops."""
+    def trace(self, key: int, order: Order, tasks: dict[str, str]) -> list[OpCost]:
+        """Train on a chunk, stage the change under ``key``, and say which of ``tasks`` ran which ops."""
         graph, metadata = self._graph, tf.compat.v1.RunMetadata()
         options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.FULL_TRACE)
-        feeds = {graph.order: _order(indexes, 0, 0), graph.key: key}
+        feeds = {graph.order: order, graph.key: key}
         self._session.run([graph.outcome, *graph.stage], feeds, options, metadata)
         return op_costs(metadata, tasks)
 
@@ -141,7 +143,34 @@ class WorkerSession:
         self._session.close()
 
 
-def _order(indexes: NDArray[np.int32], seed: int, progress: float) -> NDArray[np.int32]:
+class StretchSession:
+    """All the workers at once."""
+
+    def __init__(self, master: Master, graph: StretchGraph, ps: Sequence[Address], workers: Sequence[Address]) -> None:
+        self._graph = graph
+        self._session = master.session(graph.graph, ps, workers)
+
+    def train(self, key: int, orders: Sequence[Order], shares: Sequence[float]) -> list[Outcome]:
+        """Train on these chunks, stage the resulting weights under ``key``, and say what each worker did."""
+        graph = self._graph
+        feeds = {
+            graph.orders: np.concatenate([np.empty(0, np.int32), *orders]),
+            graph.bounds: np.cumsum([0, *map(len, orders)]),
+            graph.shares: shares,
+            graph.key: key,
+        }
+        return [Outcome(*outcome.tolist()) for outcome in self._session.run([graph.outcomes, graph.stage], feeds)[0]]
+
+    def close(self, clear: bool) -> None:
+        """This also cancels a call that is still going on."""
+        try:
+            if clear:
+                self._session.run(self._graph.clear)
+        finally:
+            self._session.close()
+
+
+def make_order(indexes: NDArray[np.int32], seed: int = 0, progress: float = 0) -> Order:
     return np.concatenate([np.array([seed, round(progress / PROGRESS_UNIT)], np.int32), indexes])
 
 

@@ -3,7 +3,7 @@
 It is traced once, in the trainer, from an ordinary Keras model. sessions.py then runs it on the workers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,8 @@ class Step:
     counts_correct: bool
 
 
-def trace_step(recipe: Recipe, layout: Layout, batch_size: int) -> Step:
+def trace_step(recipe: Recipe, layout: Layout, batch_size: int, compiled_steps: int = 0) -> Step:
+    """With ``compiled_steps``, the most that any chunk will have, XLA compiles the loop over the steps."""
     model, train = recipe.model, recipe.train
     weights = [weight.value for weight in model.weights]
     arrays = () if isinstance(train, Stream) else (train.x, train.y)
@@ -42,21 +43,32 @@ def trace_step(recipe: Recipe, layout: Layout, batch_size: int) -> Step:
     seed_states = [variable.value for variable in model.variables if variable.name == "seed_generator_state"]
     train_on, counts_correct = _batch_function(recipe)
 
-    def take_steps(indexes: Any) -> tuple[Any, Any]:
-        def body(start: Any, loss: Any, correct: Any) -> tuple[Any, Any, Any]:
-            batch = indexes[start : start + batch_size]
-            if isinstance(train, Stream):
-                x, y = tf.raw_ops.IteratorGetNext(iterator=iterator, **train.batch_layout())
-            else:
-                x, y = (tf.gather(variable, batch) for variable, _ in data)
-            batch_loss, batch_correct = train_on(scaled(x, train.scale), y)
-            examples = tf.cast(tf.size(batch), tf.float32)
-            if isinstance(train, Stream):  # its batches are all full, even an epoch's last
-                batch_correct *= examples / batch_size
-            return start + batch_size, loss + batch_loss * examples, correct + batch_correct
+    def one_step(batch: Any, loss: Any, correct: Any) -> tuple[Any, Any]:
+        if isinstance(train, Stream):
+            x, y = tf.raw_ops.IteratorGetNext(iterator=iterator, **train.batch_layout())
+        else:
+            x, y = (tf.gather(variable, batch) for variable, _ in data)
+        batch_loss, batch_correct = train_on(scaled(x, train.scale), y)
+        examples = tf.cast(tf.size(batch), tf.float32)
+        if isinstance(train, Stream):  # its batches are all full, even an epoch's last
+            batch_correct *= examples / batch_size
+        return loss + batch_loss * examples, correct + batch_correct
 
-        count = tf.size(indexes)
-        return tuple(tf.while_loop(lambda start, *_: start < count, body, (0, 0.0, 0.0), parallel_iterations=1)[1:])
+    @tf.function(autograph=False, jit_compile=True)
+    def take_compiled_steps(batches: Any, count: Any) -> list[Any]:
+        return _repeat(lambda i, *sums: one_step(batches[i], *sums), 0, count, [0.0, 0.0])
+
+    def take_steps(indexes: Any) -> list[Any]:
+        done, sums = 0, [0.0, 0.0]
+        if compiled_steps:
+            # XLA compiles anew for each shape. So the indexes are padded, and a short last batch is left out.
+            done = tf.size(indexes) // batch_size
+            padded = tf.pad(indexes, [[0, compiled_steps * batch_size - tf.size(indexes)]])
+            sums = take_compiled_steps(tf.reshape(padded, [compiled_steps, batch_size]), done)
+        steps = (tf.size(indexes) + batch_size - 1) // batch_size
+        return _repeat(
+            lambda i, *sums: one_step(indexes[i * batch_size : (i + 1) * batch_size], *sums), done, steps, sums
+        )
 
     def run_chunk(indexes: Any, seed: Any, progress: Any, *pulled: Any) -> list[Any]:
         for vector, flat in zip(layout.vectors, pulled, strict=True):
@@ -83,6 +95,13 @@ def trace_step(recipe: Recipe, layout: Layout, batch_size: int) -> Step:
     function = tf.function(run_chunk, autograph=False).get_concrete_function(*signature)
     optimizer = [variable.value for variable in model.optimizer.variables]
     return Step(function, weights, optimizer, data, iterator, train, batch_size, counts_correct)
+
+
+def _repeat(step: Callable[..., Sequence[Any]], start: Any, stop: Any, sums: list[Any]) -> list[Any]:
+    def body(i: Any, *sums: Any) -> list[Any]:
+        return [i + 1, *step(i, *sums)]
+
+    return list(tf.while_loop(lambda i, *_: i < stop, body, [start, *sums], parallel_iterations=1)[1:])
 
 
 def scaled(x: Any, scale: float) -> Any:

@@ -43,6 +43,9 @@ class Store:
     def commit(self, shares_by_key: Sequence[tuple[int, float]]) -> None:
         self._call(lambda: self._session.commit(shares_by_key))
 
+    def replace(self, key: int) -> None:
+        self._call(lambda: self._session.replace(key))
+
     def discard(self, key: int) -> None:
         self._call(lambda: self._session.discard(key))
 

@@ -19,7 +19,7 @@ from tfrig_trainer.lane import Lane
 from tfrig_trainer.member import POLL_SECONDS, Member, Unreachable
 from tfrig_trainer.recorder import Recorder
 from tfrig_trainer.servers import Servers
-from tfrig_trainer.sessions import CONNECTION_ERRORS, WorkerSession
+from tfrig_trainer.sessions import CONNECTION_ERRORS, WorkerSession, make_order
 from tfrig_trainer.step import Step
 from tfrig_trainer.store import Store
 
@@ -69,7 +69,7 @@ class Team:
         self._step = step
         self._recorder = recorder
         self._servers = servers
-        self._warm_up = np.arange(min(batch_size, len(step.train)), dtype=np.int32)
+        self._warm_up = make_order(np.arange(min(batch_size, len(step.train)), dtype=np.int32))
         self._graphs: dict[bool, WorkerGraph] = {}
         self._workers: dict[Member, Worker] = {}
         self._optimizers: list[Arrays] = []
@@ -230,7 +230,7 @@ class Team:
             session.send_data(self._step, offset)
             # The first call is slow, as TensorFlow optimises the graph. Its change is thrown away.
             session.write_state(state)
-            session.train(key, self._warm_up, 0, 0)
+            session.train(key, self._warm_up)
             if traced:
                 self._store.discard(key)
                 self._recorder.timeline.ops = session.trace(key, self._warm_up, self._task_names(worker))

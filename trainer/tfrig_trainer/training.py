@@ -1,5 +1,6 @@
 """A training run from start to finish: build the model, train it through any lost ps, test and save it."""
 
+import math
 import time
 from concurrent.futures import wait
 from contextlib import suppress
@@ -17,7 +18,7 @@ from tfrig.common.job import Training
 from tfrig_trainer.evaluation import evaluate_and_save
 from tfrig_trainer.fleet import Fleet
 from tfrig_trainer.layout import Layout
-from tfrig_trainer.ledger import Ledger, auto_local_steps
+from tfrig_trainer.ledger import MAX_AUTO_STEPS, Ledger, auto_local_steps
 from tfrig_trainer.loop import Loop
 from tfrig_trainer.member import Member
 from tfrig_trainer.recorder import Recorder
@@ -27,6 +28,7 @@ from tfrig_trainer.servers import Servers
 from tfrig_trainer.sessions import Master
 from tfrig_trainer.step import trace_step
 from tfrig_trainer.store import PsLost, Store
+from tfrig_trainer.stretches import Stretches
 from tfrig_trainer.team import Team
 from tfrig_trainer.user_model import blaming_user, make_recipe
 
@@ -34,6 +36,8 @@ from tfrig_trainer.user_model import blaming_user, make_recipe
 PS_RETURN_SECONDS = 60.0
 #: The run fails when a ps is lost this often with no new checkpoint in between.
 MAX_FRUITLESS_RECOVERIES = 4
+#: XLA takes most of a second to compile, and gains nothing on a loop that is only a few steps long.
+MIN_COMPILED_STEPS = 32
 
 
 class TrainingRun:
@@ -51,7 +55,7 @@ class TrainingRun:
             self._describe_settings()
             untrained = {i for i, weight in enumerate(recipe.model.weights) if not weight.trainable}
             self._layout = Layout(recipe.model.get_weights(), max(1, fleet.nodes.ps), untrained)
-            self._step = trace_step(recipe, self._layout, settings.worker_batch_size)
+            self._step = trace_step(recipe, self._layout, settings.worker_batch_size, self._compiled_steps())
         self._saver = Saver(self._first_checkpoint(training), recorder)
         recorder.total_examples = recipe.epochs * len(self._train)
         recorder.done_examples = self._saver.latest.header.examples
@@ -97,12 +101,14 @@ class TrainingRun:
         ps = self._await_ps()
         store = Store(self._master, ps, self._layout)
         team = Team(self._fleet, store, self._step, settings.worker_batch_size, recorder, self._servers)
+        stretches = Stretches(settings, self._step, store, team)
         try:
             for server in [self._servers.take(member, [])[1] for member in ps]:
                 store.await_result(server)
             store.write(start.weights)
             self._describe_placement(ps)
             team.start(start.optimizers)
+            stretches.start(recorder.channel.check_stop)
             if self._recovery:
                 node, redone = self._recovery
                 detail = f"The weights are restored from the last checkpoint; {redone:,} examples are redone."
@@ -111,11 +117,12 @@ class TrainingRun:
             recorder.begin_training()
             ledger = Ledger(len(self._train), self._recipe.epochs, settings.worker_batch_size, start.header.position)
             save_if_due = partial(self._saver.save_if_due, store, team, ledger)
-            Loop(settings, self._train, ledger, store, team, recorder).run(save_if_due, self._step.counts_correct)
+            loop = Loop(settings, self._train, ledger, store, team, stretches, recorder)
+            loop.run(save_if_due, self._step.counts_correct)
             save_if_due(True)
             recorder.end_training()
         finally:
-            closing = [*team.close(), store.close()]
+            closing = [stretches.close(), *team.close(), store.close()]
             if not all(address.has_agent for address in self._fleet.nodes.addresses or ()):
                 wait(closing, timeout=5)  # someone else's servers live on, and should keep nothing of ours
 
@@ -167,6 +174,14 @@ class TrainingRun:
                 "checkpoint holds. Put the file back as it was, or start a new run."
             )
         return replace(saved, header=saved.header.model_copy(update={"settings": self._settings}))
+
+    def _compiled_steps(self) -> int:
+        """XLA cannot read data in main memory from a GPU, so it is left out where a worker may have one."""
+        nodes, settings = self._fleet.nodes, self._settings
+        if not self._recipe.suits_xla or nodes.gpus or any(address.has_gpu for address in nodes.addresses or ()):
+            return 0
+        steps = min(settings.local_steps or MAX_AUTO_STEPS, math.ceil(len(self._train) / settings.worker_batch_size))
+        return steps if steps >= MIN_COMPILED_STEPS else 0
 
     def _describe_settings(self) -> None:
         settings, nodes = self._settings, self._fleet.nodes
