@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import sys
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -25,15 +26,21 @@ class Scratch:
 
     def __init__(self, purpose: str, runs: Path) -> None:
         self._project = Project(f"tfrig-{purpose}-{secrets.token_hex(2)}")
-        self._file = Path(shutil.copy(PACKAGED, self._project.state))
+        self.file = Path(shutil.copy(PACKAGED, self._project.state))
         self._runs = runs
         self._clusters: list[Cluster] = []
 
-    def cluster(self, workers: int = 2, ps: int = 1, gpus: str | None = None) -> Cluster:
+    def cluster(self, workers: int = 2, ps: int = 1, gpus: str | None = None, cpus: str | None = None) -> Cluster:
         """The one cluster, in this shape from its next run on."""
-        cluster = Cluster(self._project.name, file=self._file, runs=self._runs, workers=workers, ps=ps, gpus=gpus)
+        cluster = Cluster(
+            self._project.name, file=self.file, runs=self._runs, workers=workers, ps=ps, gpus=gpus, cpus=cpus
+        )
         self._clusters.append(cluster)
         return cluster
+
+    def command(self, *arguments: str) -> list[str]:
+        """A tfrig command for this cluster."""
+        return [sys.executable, "-m", "tfrig", "-p", self._project.name, "-f", str(self.file), *arguments]
 
     def __enter__(self) -> "Scratch":
         return self

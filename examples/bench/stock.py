@@ -1,24 +1,33 @@
 """Stock ParameterServerStrategy with a ClusterCoordinator, as TensorFlow's guide to it recommends."""
 
-import time
+import os
+from pathlib import Path
 
 import common
 import keras
+import numpy as np
 import tensorflow as tf
+
+#: The coordinator lowers the learning rate this often. A schedule in the step would read the ps more.
+STAGES = 16
 
 settings = common.settings()
 strategy = tf.distribute.ParameterServerStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())
 coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
 with strategy.scope():
-    model = common.build_model(keras)
+    model = common.build_model(keras, settings)
     optimizer = keras.optimizers.SGD(settings.learning_rate)
     optimizer.build(model.trainable_variables)
+first_weights = model.get_weights()
 loss_of = keras.losses.SparseCategoricalCrossentropy()
 x, y = common.load(settings, "train")
+x.tofile(pixels := Path(os.environ["TFRIG_RUN_DIR"], "pixels"))
 
 
 def dataset() -> tf.data.Dataset:
-    return common.batches(tf, x, y, settings.batch_size)
+    """Each worker reads the pixels itself. As a constant in the graph they would take long to send."""
+    images = tf.reshape(tf.io.decode_raw(tf.io.read_file(str(pixels)), tf.float32), x.shape)
+    return common.batches(tf, images, y).prefetch(2)
 
 
 def step(batch: tuple[tf.Tensor, tf.Tensor]) -> None:
@@ -36,16 +45,24 @@ def call(iterator: tf.data.Iterator) -> None:
 iterator = iter(coordinator.create_per_worker_dataset(dataset))
 
 
-def train(steps: int) -> int:
-    calls = max(1, steps // settings.steps_per_call)
-    for _ in range(calls):
-        coordinator.schedule(call, (iterator,))
-    coordinator.join()
-    return calls * settings.steps_per_call * settings.batch_size
+def train(calls: int) -> None:
+    # Calls take the rate that they find, so the stages must end together. Each has work for every worker.
+    workers = len(tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec().job_tasks("worker"))
+    rounds = np.array_split(np.arange(calls), -(-calls // workers))
+    for stage in np.array_split(np.arange(len(rounds)), min(STAGES, len(rounds))):
+        optimizer.learning_rate = settings.learning_rate * (1 - stage[0] / len(rounds))
+        for _ in range(sum(len(rounds[i]) for i in stage)):
+            coordinator.schedule(call, (iterator,))
+        coordinator.join()
 
 
-train(200)
-started, examples = time.monotonic(), 0
-while time.monotonic() - started < settings.seconds:
-    examples += train(500)
-common.report(examples, time.monotonic() - started)
+train(4)  # every worker traces
+common.measure(
+    settings,
+    len(x),
+    common.BATCH_SIZE,
+    lambda: model.set_weights(first_weights),
+    train,
+    lambda: common.keras_accuracy(model, settings),
+)
+pixels.unlink()

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit
+from typer import Argument, Exit, Option
 
-from tfrig.bench.speed import run_benchmark
+from tfrig.bench.rounds import run_benchmark
 from tfrig.cli.options import File, Json, ProjectName, json_output
 from tfrig.lab import list_labs, run_lab
 from tfrig.tables import table
@@ -28,9 +28,16 @@ def lab(
     raise Exit(1 if outcome.status == "failed" else 0)
 
 
-def bench(json: Json = False, project: ProjectName = None, file: File = None) -> None:
+def bench(
+    everything: Annotated[
+        bool, Option("--all", help="Add cnn, every peer and tfrig's costs at scale: about 30 minutes, not 5.")
+    ] = False,
+    json: Json = False,
+    project: ProjectName = None,
+    file: File = None,
+) -> None:
     """Measure tfrig beside its peers, on a cluster of its own."""
     with json_output(json) as emit:
-        benchmark = run_benchmark(Path("runs"))
+        benchmark = run_benchmark(Path("runs"), everything)
         print(benchmark.text())
         emit(benchmark)

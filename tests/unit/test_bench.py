@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from tfrig.bench import contenders as who
+from tfrig.bench import results
+from tfrig.bench.plot import plot
+from tfrig.bench.results import Benchmark, Row, Spread
+
+
+def row(name, rates, seconds=()):
+    spreads = {"examples_per_second": Spread(values=rates), "seconds_to_accuracy": Spread(values=seconds)}
+    return Row(model="mlp", name=name, group="every step", epochs=[3] * len(rates), **spreads)
+
+
+@pytest.fixture
+def benchmark():
+    rows = [
+        row(who.OWN, [300, 900, 200]),
+        row(who.OWN_SHORT, [250], [1, 2, 9]),
+        row(who.STOCK, [10, 12, 8], [40]),
+        row("Keras fit", [100], [2.5]),
+        row(who.DDP, [30]),
+    ]
+    figures = {results.UP.format(2): Spread(values=[7, 9, 7.5]), results.MEMORY: Spread(values=[451])}
+    facts = {"hardware": {"CPUs": "0-1"}, "versions": {"keras": "3"}}
+    return Benchmark(dataset="mnist", runtime="docker", rows=rows, figures=figures, skipped=["cnn"], **facts)
+
+
+def test_targets_are_ratios_of_medians_and_only_those_that_were_measured(benchmark):
+    assert {target.measure: (target.value, target.met) for target in benchmark.targets} == {
+        "mlp examples/s against stock": (30, False),
+        "mlp to 97.5%, times sooner than stock": (20, True),
+        "mlp to 97.5%, times sooner than the fastest peer": (1.25, False),
+        results.UP.format(2): (7.5, True),
+        results.MEMORY: (451, False),
+    }
+
+
+def test_a_race_is_recorded_only_if_every_round_reached_the_accuracy():
+    entry = row("peer", [])
+    for seconds, reached, expected in [(1, True, [1]), (2, True, [1, 2]), (3, False, []), (4, True, [])]:
+        entry.add(results.Trial(epochs=3, examples=12, seconds=seconds, accuracy=0.9), reached)
+        assert entry.seconds_to_accuracy.values == expected
+    assert entry.examples_per_second.values == [12, 6, 4, 3]
+
+
+def test_the_text_the_json_and_the_plot_show_the_figures(benchmark, tmp_path):
+    lines = [" ".join(line.split()) for line in benchmark.text().splitlines()]
+    assert "every step tfrig 300 200 to 900 30.0 - -" in lines
+    assert "mlp examples/s against stock 30.0 >= 33 missed" in lines
+    assert lines[0] == "CPUs 0-1" and lines[-1] == "Not measured: cnn."
+    document = json.loads(benchmark.model_dump_json())
+    assert document["rows"][4]["seconds_to_accuracy"] == {"values": [], "median": None}
+    plot(benchmark, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size > 5000
