@@ -173,3 +173,14 @@ def await_work(run, node):
 
     before = examples()
     eventually(lambda: examples() > before, f"{node} to do some work")
+
+
+def stretch_log(folder):
+    """What the trainer has said of stretches, which fall back on single calls without any other sign."""
+    (log,) = (folder / "logs").glob("*trainer*")
+    return [line for line in log.read_text().splitlines() if line.startswith(("Stretches", "A stretch"))]
+
+
+def await_stretches(run, workers):
+    ready = [f"Stretches are ready for {workers} workers."]
+    eventually(lambda: stretch_log(run.folder)[-1:] == ready, f"stretches for {workers} workers")

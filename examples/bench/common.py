@@ -74,18 +74,21 @@ def measure(
     examples: int,
     step_examples: int,
     reset: Callable[[], None],
-    train: Callable[[int], None],
+    train: Callable[[int], float | None],
     accuracy: Callable[[], float],
     reports: bool = True,
 ) -> None:
-    """Time whole runs from fresh weights, each longer than the last. ``train`` takes a number of calls."""
+    """Time whole runs from fresh weights, each longer than the last.
+
+    ``train`` takes a number of calls. If it has set-up of its own, it returns the time at which that ended.
+    """
     call_examples = step_examples * settings.steps_per_call
     train(math.ceil(16 / settings.steps_per_call))  # tracing and compiling are not timed
     for epochs in settings.epochs:
         calls = math.ceil(epochs * examples / call_examples)
         reset()
         started = time.monotonic()
-        train(calls)
+        started = train(calls) or started
         seconds = time.monotonic() - started
         trial = {"epochs": epochs, "examples": calls * call_examples, "seconds": seconds, "accuracy": accuracy()}
         print(trial, flush=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import common
 import tensorflow as tf
@@ -32,12 +33,17 @@ dataset = strategy.distribute_datasets_from_function(share) if mirrored else com
 
 
 class FallingRate(keras.callbacks.Callback):
+    started = 0.0
+
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        self.started = self.started or time.monotonic()
         self.model.optimizer.learning_rate.assign(settings.learning_rate * (1 - batch / self.params["steps"]))
 
 
-def train(calls: int) -> None:
-    model.fit(dataset, steps_per_epoch=calls * settings.steps_per_call, callbacks=[FallingRate()], verbose=0)
+def train(calls: int) -> float:
+    callback = FallingRate()
+    model.fit(dataset, steps_per_epoch=calls * settings.steps_per_call, callbacks=[callback], verbose=0)
+    return callback.started
 
 
 common.measure(

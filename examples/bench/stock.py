@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-#: The coordinator lowers the learning rate this often. A schedule in the step would read the ps more.
+#: In a race, the coordinator lowers the learning rate this often. A schedule in the step would read the ps more.
 STAGES = 16
 
 settings = common.settings()
@@ -49,7 +49,7 @@ def train(calls: int) -> None:
     # Calls take the rate that they find, so the stages must end together. Each has work for every worker.
     workers = len(tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec().job_tasks("worker"))
     rounds = np.array_split(np.arange(calls), -(-calls // workers))
-    for stage in np.array_split(np.arange(len(rounds)), min(STAGES, len(rounds))):
+    for stage in np.array_split(np.arange(len(rounds)), min(STAGES, len(rounds)) if settings.accuracy else 1):
         optimizer.learning_rate = settings.learning_rate * (1 - stage[0] / len(rounds))
         for _ in range(sum(len(rounds[i]) for i in stage)):
             coordinator.schedule(call, (iterator,))

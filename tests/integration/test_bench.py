@@ -15,6 +15,7 @@ def test_every_contender_and_cost_gets_a_figure(needs_docker, own_rig, monkeypat
     monkeypatch.setenv("TFRIG_DATA", str(sample_file()))
     own_rig.folder.chmod(0o755)
     benchmark = run_benchmark(own_rig.runs, everything=True, rounds=1)
+    assert benchmark.failures == []
     names = {(row.model, row.name) for row in benchmark.rows}
     assert names >= {(contender.model, contender.name) for contender in CONTENDERS if contender.on != "host"}
     for row in benchmark.rows:

@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from rig import ENDLESS, REPOSITORY, SCRIPTS, await_event, await_work, events, eventually
+from rig import ENDLESS, REPOSITORY, SCRIPTS, await_event, await_stretches, await_work, events, eventually
 from tfrig.common import checkpoint
 from tfrig_trainer.ledger import permutation
 
@@ -82,6 +82,8 @@ def test_the_others_go_on_without_a_lost_worker_and_it_rejoins(rig, numbered, mo
                 cluster.fault(fault, victim)
             await_event(run, "worker-lost", victim, count)
             await_work(run, survivor)
+            if local_steps == 1:
+                await_stretches(run, workers=1)
             if fault == "recreate":
                 try:
                     cluster.up()
@@ -92,6 +94,8 @@ def test_the_others_go_on_without_a_lost_worker_and_it_rejoins(rig, numbered, mo
             else:
                 cluster.fault("clear", victim)
             await_event(run, "worker-joined", victim, count)
+            if local_steps == 1:
+                await_stretches(run, workers=2)
             await_work(run, victim)
     result = run.wait()
     assert result.status == "interrupted"
@@ -201,8 +205,9 @@ def test_a_step_that_takes_a_minute_is_no_dead_worker(rig, numbered):
 
 
 @pytest.mark.long
-def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered):
-    with rig.cluster().train(model=COUNTING, data=numbered, mode="sync", epochs=ENDLESS) as run:
+@pytest.mark.parametrize("settings", [{"mode": "sync"}, {"mode": "async", "local_steps": 1}], ids=str)
+def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered, settings):
+    with rig.cluster().train(model=COUNTING, data=numbered, epochs=ENDLESS, **settings) as run:
         victim = run.wait_until_busy()[0]
         stop_server = (  # the one process whose parent is also a forkserver
             "import psutil; forked = lambda p: p and 'forks' + 'erver' in str(p.cmdline());"
@@ -211,6 +216,20 @@ def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered):
         rig.docker.containers.get(victim).exec_run(["python", "-c", stop_server])
         await_event(run, "worker-joined", victim)
         await_work(run, victim)
+    assert {node for _, node in events(run.wait())} == {victim}
+    assert_exact(run.folder)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_stretches_outlive_a_ps(rig, numbered, mode):
+    cluster = rig.cluster(ps=2)
+    with cluster.train(model=COUNTING, data=numbered, mode=mode, local_steps=1, epochs=ENDLESS) as run:
+        worker, ps = run.wait_until_busy()[0], rig.containers("ps")[1].name
+        cluster.fault("kill", ps)
+        await_event(run, "ps-recovered", ps)
+        await_stretches(run, workers=2)
+        await_work(run, worker)
     assert_exact(run.folder)
 
 

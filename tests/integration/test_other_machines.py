@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from hosts import Hosts, can_make_hosts
-from rig import REPOSITORY, SCRIPTS, Rig
+from rig import REPOSITORY, SCRIPTS, Rig, stretch_log
 from tfrig.common.errors import TfrigError
 from tfrig.common.spec import parse_spec
 from tfrig_trainer.probe import probe_cluster
@@ -81,12 +81,13 @@ def test_plain_servers_train_two_different_models_in_a_row(trainer, hosts, small
         ready()
     (tmp_path / "spec.json").write_text(json.dumps(spec))
 
-    for model in ("mlp", "softmax"):
+    for model, local_steps in (("mlp", "auto"), ("softmax", 1)):
         flags = ["--data", small_data, "--model", model, "--mode", "sync", "--cluster-spec", "spec.json"]
-        result = trainer.json("train", *flags, prefix=hosts.here)
+        result = trainer.json("train", *flags, "--local-steps", local_steps, prefix=hosts.here)
         workers = [node for node in result["nodes"] if node["role"] == "worker"]
         assert result["test_accuracy"] > 0.8 and result["findings"] == []
         assert [(bool(n["examples"]), n["cpu_seconds"], n["cpus"]) for n in workers] == [(True, None, None)] * 2
+    assert stretch_log(trainer.runs / "latest") == ["Stretches are ready for 2 workers."]
 
     said = refusal(trainer, hosts, spec | {"worker": spec["worker"][::-1]}, small_data)
     assert f"worker 0 at {spec['worker'][1]} disagrees about the spec: it was started as worker 1" in said

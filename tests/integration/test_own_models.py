@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from rig import REPOSITORY
+from rig import REPOSITORY, stretch_log
 
 EXAMPLES = REPOSITORY / "examples"
 SCORE = """
@@ -93,14 +93,16 @@ def test_a_model_file_that_cannot_work_is_refused_at_once(rig, tmp_path, source,
 
 
 @pytest.mark.long
-def test_a_data_function_is_read_on_the_workers(rig, small_data, tmp_path):
+@pytest.mark.parametrize("local_steps", ["auto", 1])
+def test_a_data_function_is_read_on_the_workers(rig, small_data, tmp_path, local_steps):
     folder = tmp_path / "records"
     folder.mkdir(mode=0o755)
     with np.load(small_data) as data:
         for split in ("train", "test"):
             records = np.column_stack([data[f"y_{split}"].astype(np.uint8), data[f"x_{split}"].reshape(-1, 784)])
             records[:1001].tofile(folder / f"{split}.bin")
-    done = rig.tfrig("train", "--json", "--model", EXAMPLES / "streamed_model.py", "--data", folder, "--epochs", 20)
-    result = json.loads(done.stdout)
+    flags = ["--model", EXAMPLES / "streamed_model.py", "--data", folder, "--epochs", 20, "--local-steps", local_steps]
+    result = rig.json("train", *flags, "--workers", 2)
+    assert stretch_log(rig.runs / "latest") == ["Stretches are ready for 2 workers."] * (local_steps == 1)
     assert result["test_accuracy"] > 0.8 and result["examples"] == 20 * 1001
     assert all(node["examples"] for node in result["nodes"] if node["role"] == "worker")

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from rig import REPOSITORY
+from rig import REPOSITORY, stretch_log
 from tfrig.common import checkpoint
 from tfrig_trainer.ledger import permutation
 
@@ -63,8 +63,7 @@ def test_sync_with_one_local_step_matches_one_process_on_the_same_batches(rig, s
         data=small_data, mode="sync", local_steps=1, epochs=epochs, learning_rate=rate, seed=seed, worker_batch_size=32
     )
     assert run.wait().status == "finished"
-    (log,) = (path.read_text() for path in (run.folder / "logs").glob("*trainer*"))
-    assert "Stretches are ready for 2 workers" in log and "A stretch failed" not in log
+    assert stretch_log(run.folder) == ["Stretches are ready for 2 workers."]
 
     with np.load(small_data) as data:
         x, y = data["x_train"] / np.float32(255), data["y_train"]
@@ -81,6 +80,19 @@ def test_sync_with_one_local_step_matches_one_process_on_the_same_batches(rig, s
             reference.train_on_batch(x[order[start : start + joint_batch]], y[order[start : start + joint_batch]])
     for ours, theirs in zip(trained, reference.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["async", pytest.param("sync", marks=pytest.mark.long)])
+def test_stretches_train_batch_norm_dropout_and_adam_with_no_ps(rig, small_data, mode):
+    run = rig.cluster(ps=0).train(model=REPOSITORY / "examples/model.py", data=small_data, mode=mode, local_steps=2)
+    assert run.wait().test_accuracy > 0.83
+    assert stretch_log(run.folder) == ["Stretches are ready for 2 workers."]
+
+
+@pytest.mark.long
+def test_in_sync_stretches_workers_take_turns_at_rounds_too_small_for_all(rig, small_data):
+    run = rig.cluster().train(data=small_data, mode="sync", local_steps=1, worker_batch_size=2000, epochs=4)
+    assert [node.examples for node in run.wait().nodes if node.role == "worker"] == [2002, 2002]
 
 
 def test_a_loss_that_becomes_nan_stops_the_run_and_leaves_a_good_checkpoint(rig, small_data):

@@ -17,7 +17,7 @@ def row(name, rates, seconds=()):
 def benchmark():
     rows = [
         row(who.OWN, [300, 900, 200]),
-        row(who.OWN_SHORT, [250], [1, 2, 9]),
+        row(who.OWN_SHORT, [250] * 3, [1, 2, 9]),
         row(who.STOCK, [10, 12, 8], [40]),
         row("Keras fit", [100], [2.5]),
         row(who.DDP, [30]),
@@ -31,18 +31,22 @@ def test_targets_are_ratios_of_medians_and_only_those_that_were_measured(benchma
     assert {target.measure: (target.value, target.met) for target in benchmark.targets} == {
         "mlp examples/s against stock": (30, False),
         "mlp to 97.5%, times sooner than stock": (20, True),
-        "mlp to 97.5%, times sooner than the fastest peer": (1.25, False),
+        "mlp to 97.5%, times sooner than the fastest peer (Keras fit)": (1.25, False),
         results.UP.format(2): (7.5, True),
         results.MEMORY: (451, False),
     }
 
 
-def test_a_race_is_recorded_only_if_every_round_reached_the_accuracy():
-    entry = row("peer", [])
-    for seconds, reached, expected in [(1, True, [1]), (2, True, [1, 2]), (3, False, []), (4, True, [])]:
-        entry.add(results.Trial(epochs=3, examples=12, seconds=seconds, accuracy=0.9), reached)
-        assert entry.seconds_to_accuracy.values == expected
-    assert entry.examples_per_second.values == [12, 6, 4, 3]
+def test_a_round_that_misses_the_accuracy_never_flatters_tfrig(benchmark):
+    def races():
+        return [target.value for target in benchmark.targets if "sooner" in target.measure]
+
+    _, own, _, fit, _ = benchmark.rows
+    missed = results.Trial(epochs=12, examples=1000, seconds=10, accuracy=0.9)
+    fit.add(missed, reached=False)
+    assert races() == [20, 1.25] and fit.examples_per_second.values == [100, 100]
+    own.add(missed, reached=False)
+    assert races() == []
 
 
 def test_the_text_the_json_and_the_plot_show_the_figures(benchmark, tmp_path):

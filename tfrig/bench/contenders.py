@@ -5,8 +5,8 @@ from typing import Literal
 
 #: The test accuracy that each model is raced to.
 ACCURACY = {"mlp": 0.975, "cnn": 0.99}
-#: A race tries whole runs of these many epochs in turn. No contender gets there in fewer.
-RACE_EPOCHS = range(3, 13)
+#: A race tries whole runs of these many epochs in turn.
+RACE_EPOCHS = range(2, 13)
 
 Group = Literal["local steps", "every step", "one process"]
 
@@ -42,7 +42,7 @@ CONTENDERS = (
     Contender("mlp", OWN_ASYNC, "every step", 3, steps_per_call=1, by_default=True),
     Contender("mlp", OWN_SYNC, "every step", 3, steps_per_call=1, mode="sync"),
     Contender("mlp", STOCK, "every step", None, "stock", 0.35, on="chief", by_default=True),
-    Contender("mlp", _STOCK_50, "every step", 1, "stock", 0.35, 50, on="chief"),
+    Contender("mlp", _STOCK_50, "every step", 2, "stock", 0.35, 50, on="chief"),
     Contender("mlp", _MIRRORED, "every step", 1, "fit", 0.7, 50, on="workers"),
     Contender("mlp", DDP, "every step", None, "ddp", 0.7, on="host"),
     Contender("mlp", _FIT, "one process", None, "fit", 0.6, 128),

@@ -50,14 +50,13 @@ class Row(BaseModel):
     name: str
     group: who.Group
     examples_per_second: Spread = Spread()
-    #: Of the shortest whole run that reached the model's accuracy. Empty unless every round's race got there.
+    #: Of the shortest whole run that reached the model's accuracy. A round that never did has no entry.
     seconds_to_accuracy: Spread = Spread()
     epochs: list[float] = []
     accuracy: list[float] = []
 
     def add(self, trial: Trial, reached: bool) -> None:
-        times = self.seconds_to_accuracy
-        times.values = [*times.values, trial.seconds] if reached and len(times.values) == len(self.epochs) else []
+        self.seconds_to_accuracy.values += [trial.seconds] * reached
         self.examples_per_second.values.append(trial.examples / trial.seconds)
         self.epochs.append(trial.epochs)
         self.accuracy.append(trial.accuracy)
@@ -83,14 +82,23 @@ class Benchmark(BaseModel):
     rows: list[Row] = []
     figures: dict[str, Spread] = {}
     skipped: list[str] = []
+    failures: list[str] = []
 
     def rate(self, model: str, name: str) -> float | None:
         return next((r.examples_per_second.median for r in self.rows if (r.model, r.name) == (model, name)), None)
 
-    def _race(self, model: str, *names: str) -> float | None:
-        """The best time among these or, with no names, among all the peers."""
-        rows = [row for row in self.rows if row.name in names or not (names or row.name.startswith(who.OWN))]
-        return min((s for row in rows if row.model == model and (s := row.seconds_to_accuracy.median)), default=None)
+    def _race(self, model: str, name: str) -> float | None:
+        """A peer counts if it got there in any round, and tfrig only if it did in all."""
+        for row in (row for row in self.rows if (row.model, row.name) == (model, name)):
+            if name != who.OWN_SHORT or len(row.seconds_to_accuracy.values) == len(row.epochs):
+                return row.seconds_to_accuracy.median
+        return None
+
+    def _against_fastest(self, model: str) -> tuple[str, float | None, float | None, float]:
+        peers = [row.name for row in self.rows if row.name != who.OWN_SHORT and self._race(model, row.name)]
+        peer = min(peers, key=lambda name: self._race(model, name) or 0, default="")
+        measure = f"{model} to {100 * who.ACCURACY[model]:g}%, times sooner than the fastest peer ({peer})"
+        return measure, self._race(model, peer), self._race(model, who.OWN_SHORT), 1.5
 
     def _figure(self, name: str) -> float | None:
         return self.figures.get(name, Spread()).median
@@ -105,8 +113,7 @@ class Benchmark(BaseModel):
         ratios = [
             ("mlp examples/s against stock", mlp, stock, 33),
             ("mlp to 97.5%, times sooner than stock", race("mlp", who.STOCK), race("mlp", who.OWN_SHORT), 15),
-            ("mlp to 97.5%, times sooner than the fastest peer", race("mlp"), race("mlp", who.OWN_SHORT), 1.5),
-            ("cnn to 99%, times sooner than the fastest peer", race("cnn"), race("cnn", who.OWN_SHORT), 1.5),
+            *map(self._against_fastest, who.ACCURACY),
             ("mlp with 1 local step against stock", rate("mlp", who.OWN_ASYNC), stock, 3),
             ("mlp with 1 local step in sync against DDP", rate("mlp", who.OWN_SYNC), rate("mlp", who.DDP), 1),
             ("cnn share of the limit", cnn, rate("cnn", who.LIMIT), 0.9),
@@ -146,6 +153,7 @@ class Benchmark(BaseModel):
                 ],
             ),
             "\n".join(f"Not measured: {what}." for what in self.skipped),
+            *self.failures,
         ]
         return "\n\n".join(filter(None, blocks))
 
@@ -157,7 +165,7 @@ class Benchmark(BaseModel):
                 row.group,
                 row.name,
                 *row.examples_per_second.cells(),
-                format_number(stock and (row.examples_per_second.median or 0) / stock, ".1f"),
+                format_number(stock and (rate := row.examples_per_second.median) and rate / stock, ".1f"),
                 *row.seconds_to_accuracy.cells(),
                 format_number(median(row.epochs) if row.seconds_to_accuracy.values else None, "g"),
             ]

@@ -16,6 +16,7 @@ from tfrig.bench.contenders import CONTENDERS, Contender
 from tfrig.bench.results import Benchmark, Row, Spread
 from tfrig.bench.track import Track
 from tfrig.common.cpuset import format_cpus
+from tfrig.common.errors import TfrigError
 from tfrig.common.folder import write_json
 from tfrig.console import say
 from tfrig.scratch import Scratch, Study
@@ -31,13 +32,25 @@ def run_benchmark(runs: Path, everything: bool, rounds: int = ROUNDS) -> Benchma
         steps = [partial(_compete, track, *entry) for entry in _enter(benchmark, everything)]
         repeated, once = _costs(benchmark, study, scratch, track, everything)
         steps += [partial(_record, benchmark, measure) for measure in repeated]
+        failed: list[Callable[[], None]] = []
+
+        def attempt(step: Callable[[], None]) -> None:
+            """One that fails is not tried again, and does not cost the others their figures."""
+            try:
+                if step not in failed:
+                    step()
+            except TfrigError as error:
+                failed.append(step)
+                benchmark.failures.append(str(error))
+                say(str(error))
+
         try:
             for number in range(rounds):
                 say(f"Round {number + 1} of {rounds}")
                 for step in reversed(steps) if number % 2 else steps:  # so that a drift in speed favours nobody
-                    step()
+                    attempt(step)
             for measure in once:
-                _record(benchmark, measure)
+                attempt(partial(_record, benchmark, measure))
         finally:  # whatever was measured is kept
             write_json(study.folder / "benchmark.json", benchmark, indent=2)
     from tfrig.bench.plot import plot  # only now, since importing matplotlib would slow every command
@@ -70,6 +83,9 @@ def _enter(benchmark: Benchmark, everything: bool) -> list[tuple[Contender, Row]
     else:
         benchmark.skipped.append("PyTorch DDP, since torch is not installed beside tfrig")
         chosen = [contender for contender in chosen if contender.on != "host"]
+    if everything and benchmark.runtime == "local" and not importlib.util.find_spec("tf_keras"):
+        benchmark.skipped.append("MultiWorkerMirroredStrategy, since tf_keras is not installed beside tfrig")
+        chosen = [contender for contender in chosen if contender.on != "workers"]
     if benchmark.dataset != "mnist":
         benchmark.skipped.append("the time to accuracy, which needs the full MNIST")
     benchmark.rows = [Row(model=contender.model, name=contender.name, group=contender.group) for contender in chosen]
@@ -85,9 +101,13 @@ def _costs(
         partial(costs.memory_and_sampling, study, scratch, 100 if everything else 20)
     ]
     if everything:
-        scaling = partial(costs.scaling, study, [cpus[0] for cpus in track.worker_cpus])
-        repeated += [partial(costs.first_step, study, scratch), partial(scaling, (1, 2, 8))]
-        once += [partial(scaling, (4, 16)), partial(costs.large_model, study)]
+        repeated.append(partial(costs.first_step, study, scratch))
+        once.append(partial(costs.large_model, study))
+        if len(two_cpus := sorted({cpus[0] for cpus in track.worker_cpus})) == 2:
+            repeated.append(partial(costs.scaling, study, two_cpus, (1, 2, 8)))
+            once.append(partial(costs.scaling, study, two_cpus, (4, 16)))
+        else:
+            benchmark.skipped.append("other worker counts, which need 2 cores")
         if benchmark.runtime == "docker":
             repeated += [partial(costs.start_up, study), partial(costs.delayed, study)]
         else:

@@ -60,11 +60,11 @@ class Track:
         self.worker_cpus = [node.cpus or self.cpus for node in self.first.nodes if node.role == "worker"]
 
     def run(self, contender: Contender) -> tuple[Trial, bool]:
-        """Its last trial, and whether that won a race. A race begins at the length that last sufficed."""
+        """Its last trial, and whether that won a race. A race begins one epoch below its last length."""
         racing = contender.epochs is None and self._races
         lengths: Sequence[float] = [RACE_EPOCHS[0] if contender.epochs is None else contender.epochs]
         if racing:
-            lengths = [epochs for epochs in RACE_EPOCHS if epochs >= self._enough_epochs.get(contender, 0)]
+            lengths = [epochs for epochs in RACE_EPOCHS if epochs >= self._enough_epochs.get(contender, 0) - 1]
         accuracy = ACCURACY[contender.model] if racing else 0
         trial = (self._run_peer if contender.script else self._run_own)(contender, lengths, accuracy)
         self._enough_epochs[contender] = trial.epochs

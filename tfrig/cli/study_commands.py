@@ -41,3 +41,4 @@ def bench(
         benchmark = run_benchmark(Path("runs"), everything)
         print(benchmark.text())
         emit(benchmark)
+    raise Exit(1 if benchmark.failures else 0)

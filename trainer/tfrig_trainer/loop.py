@@ -27,7 +27,7 @@ from tfrig_trainer.team import Team, Worker
 
 #: How often the loop looks at who is alive, and adds a point to the loss curve.
 TICK_SECONDS = 0.1
-#: How long an interrupted sync run waits for its round, whose end is the only exact place to save.
+#: How long an interrupted run waits for its sync round or its stretch, whose end is the place to save.
 LAST_ROUND_SECONDS = 10.0
 # In async, `auto` shortens the chunks of a slow model to about this long, so long as exchange stays a small part.
 CHUNK_SECONDS = 1.0
@@ -87,9 +87,14 @@ class Loop:
                 self._recorder.begin_phase(f"epoch {self._ledger.epoch + 1}")
                 self._record_progress(counts_correct)
                 self._follow_team()
-            self._save_or_stop(save_if_due, self._in_round())
+            can_save, stopping = not (self._sync and self._in_round()), self._recorder.channel.stopping
+            if can_save:
+                save_if_due(stopping)
+                if stopping:
+                    raise Interrupted
+            self._limit_last_round()
             if self._stretches.usable and not self._in_round():
-                self._stretch(save_if_due)
+                self._stretch()
                 continue
             self._deal()
             self._collect()
@@ -97,13 +102,10 @@ class Loop:
                 self._commit()
         self._record_progress(counts_correct)
 
-    def _save_or_stop(self, save_if_due: Callable[[bool], None], in_round: bool) -> None:
-        can_save, stopping = not (self._sync and in_round), self._recorder.channel.stopping
-        if can_save:
-            save_if_due(stopping)
-        if stopping:
+    def _limit_last_round(self) -> None:
+        if self._recorder.channel.stopping:
             self._stop_at = self._stop_at or time.monotonic() + LAST_ROUND_SECONDS
-            if can_save or time.monotonic() > self._stop_at:
+            if time.monotonic() > self._stop_at:
                 raise Interrupted
 
     def _in_round(self) -> bool:
@@ -198,7 +200,7 @@ class Loop:
             self._ledger.commit(one.attempt.chunk)
             self._account(one.attempt.worker, one.outcome, one.call_seconds + commit_seconds)
 
-    def _stretch(self, save_if_due: Callable[[bool], None]) -> None:
+    def _stretch(self) -> None:
         """Deal, collect and commit many rounds at once."""
         workers, done = self._stretches.workers, self._recorder.done_examples
         chunks, orders, shares = [], [], []
@@ -206,8 +208,10 @@ class Loop:
             if not (taken := self._ledger.take(len(workers), self._local_steps(None))):
                 break
             examples = sum(chunk.examples for chunk in taken)
-            if self._sync:  # a worker that the round has nothing for gets an empty chunk
-                taken += [Chunk(taken[0].epoch, 0, 0)] * (len(workers) - len(taken))
+            if self._sync:  # workers take turns at an empty chunk where a round is too small to go round
+                empty = [Chunk(taken[0].epoch, 0, 0)] * (len(workers) - len(taken))
+                turn = taken[0].epoch % (len(empty) + 1)
+                taken = [*empty[:turn], *taken, *empty[turn:]]
             chunks += [chunk for chunk in taken if chunk.examples]
             orders += [self._order(chunk, done) for chunk in taken]
             shares += [chunk.examples / examples if self._sync else 1 / len(workers) for chunk in taken]
@@ -215,7 +219,7 @@ class Loop:
 
         def on_tick() -> None:
             self._team.update()
-            self._save_or_stop(save_if_due, in_round=True)
+            self._limit_last_round()
 
         key, started = next(self._team.keys), self._recorder.now()
         for worker in workers:

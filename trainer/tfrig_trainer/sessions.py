@@ -146,9 +146,14 @@ class WorkerSession:
 class StretchSession:
     """All the workers at once."""
 
-    def __init__(self, master: Master, graph: StretchGraph, ps: Sequence[Address], workers: Sequence[Address]) -> None:
+    def __init__(
+        self, master: Master, graph: StretchGraph, ps: Sequence[Address], workers: Sequence[Address], key: int
+    ) -> None:
+        """The first call is slow, so it is made here, with no chunks. It stages the weights under ``key``."""
         self._graph = graph
         self._session = master.session(graph.graph, ps, workers)
+        self._session.run(graph.clear_older)
+        self.train(key, [], [])
 
     def train(self, key: int, orders: Sequence[Order], shares: Sequence[float]) -> list[Outcome]:
         """Train on these chunks, stage the resulting weights under ``key``, and say what each worker did."""

@@ -4,8 +4,8 @@ The graph spans every worker. It works on a copy of the weights, exchanges after
 and stages the weights that it ends with. Until the trainer commits those, the whole stretch can be dropped.
 """
 
-import uuid
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,14 +14,16 @@ from tfrig_trainer.graphs import WORKER_JOB, Names, Outcome, Replica, assign, de
 from tfrig_trainer.step import Step
 
 Shards = list[list[Any]]  # by task, then by vector
+_older_loops = threading.Lock()  # TensorFlow's switch for them is global
 
 
 class StretchGraph:
-    def __init__(self, names: Names, step: Step, workers: int, sync: bool) -> None:
-        self._names = names
+    def __init__(
+        self, names: Names, step: Step, workers: int, sync: bool, name: str, older: Sequence[str] = ()
+    ) -> None:
+        """``name`` is for variables of its own, since one of the ``older`` graphs may still be running."""
+        self._names, self._step, self._name = names, step, name
         self._cpus = [f"/job:{WORKER_JOB}/task:{task}/device:CPU:0" for task in range(workers)]
-        # Variables of its own, since a stretch that was given up may run on beside the calls that replace it.
-        self._name = f"stretch_{uuid.uuid4().hex}"
         self.graph = tf.Graph()
         with self.graph.as_default():
             #: The chunks' orders end to end, and where each begins. In sync, a round has one for each worker.
@@ -29,9 +31,6 @@ class StretchGraph:
             self.shares = placeholder(tf.float64, [None])  # of each chunk
             self.key = placeholder(tf.int64, [])
             self._replicas = [Replica(names, step, cpu, cpu, self._name) for cpu in self._cpus]
-            used = {id(variable) for variable in step.function.variables}
-            weights = [weight for weight in step.weights if id(weight) in used]
-            self._own = [twin for replica in self._replicas for twin in replica.twins(weights)]
             # A copy for each device, or a loop would fetch them again for every chunk.
             self._orders = self._on_workers(lambda _: (tf.identity(self.orders), tf.identity(self.bounds)))
             self._shares = names.per_task(lambda _: tf.identity(self.shares))
@@ -41,7 +40,20 @@ class StretchGraph:
             #: Each worker's outcome, summed over its chunks.
             self.outcomes, last = self._in_rounds(first) if sync else self._as_they_come(first)
             self.stage = tf.group(names.per_task(lambda task: names.stage_under(self.key, last[task])))
-            self.clear = tf.group(destroy(self._own))
+            self.clear, self.clear_older = self._clear(name), tf.group([self._clear(other) for other in older])
+
+    def _clear(self, name: str) -> Any:
+        names, step = self._names, self._step
+        used = set(map(id, step.function.variables))
+        weights = [weight for weight in step.weights if id(weight) in used]
+        twins = self._on_workers(
+            lambda w: destroy(Replica(names, step, self._cpus[w], self._cpus[w], name).twins(weights))
+        )
+        shared = names.per_task(lambda task: destroy([*names.shards(task, name), self._counter(name)]))
+        return tf.group(twins, shared)
+
+    def _counter(self, name: str) -> Any:
+        return self._names.variable(f"{name}_taken", tf.int32, [])
 
     def _in_rounds(self, first: Shards) -> tuple[list[Any], Shards]:
         names, count = self._names, len(self._replicas)
@@ -76,9 +88,8 @@ class StretchGraph:
         names, vectors = self._names, self._names.layout.vectors
         live = names.per_task(lambda task: names.shards(task, self._name))
         with tf.device(names.devices[0]):
-            taken = names.variable(f"{self._name}_taken", tf.int32, [])
+            taken = self._counter(self._name)
             ready = [assign([taken], [tf.constant(0)]), *names.per_task(lambda task: assign(live[task], first[task]))]
-        self._own += [taken, *(shard for shards in live for shard in shards)]
 
         def pull(after: list[Any]) -> tuple[Any, Shards]:
             """The weights, and the next chunk: that goes to whichever worker asks first."""
@@ -145,12 +156,12 @@ def _loop(goes_on: Callable[..., Any], body: Callable[..., Any], start: Any) -> 
     def beside_its_input(op: Any) -> Any:
         return op.device or next((tensor.device for tensor in op.inputs), "")
 
-    tf.compat.v1.disable_control_flow_v2()
-    try:
-        with tf.compat.v1.device(beside_its_input):
+    with _older_loops, tf.compat.v1.device(beside_its_input):
+        tf.compat.v1.disable_control_flow_v2()
+        try:
             ends = tf.compat.v1.while_loop(goes_on, body, start, parallel_iterations=1)
-    finally:
-        tf.compat.v1.enable_control_flow_v2()
+        finally:
+            tf.compat.v1.enable_control_flow_v2()
     # The loop makes each call wait for its first value too, which the call's arguments make needless.
     for call in (op for op in tf.compat.v1.get_default_graph().get_operations() if op.type.endswith("PartitionedCall")):
         local = [op for op in call.control_inputs if op.device == call.device]
