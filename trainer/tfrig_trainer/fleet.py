@@ -128,16 +128,22 @@ class Fleet:
     def _enlist(self, address: Address) -> None:
         member = None
         with suppress(OSError, Unreachable):
-            if not address.name:  # Docker answers with "container.network"
-                name = socket.gethostbyaddr(address.host)[0].partition(".")[0]
-                address = address.model_copy(update={"name": name})
-            member = self._lease(address)
+            member = self._lease(address if address.name else self._identify(address))
         if member is None:
             del self._members[address.host, address.port]
         elif self._closed:
             member.release()
         else:
             self._members[address.host, address.port] = member
+
+    def _identify(self, address: Address) -> Address:
+        """Only once it answers, since Docker gives a stopped container's address to the next one that starts."""
+        with closing(dial(address)) as connection:
+            ask(connection, "/status", None)
+        if address not in self._addresses(address.role):
+            raise Unreachable(f"it is no {address.role}")
+        name = socket.gethostbyaddr(address.host)[0].partition(".")[0]  # Docker answers with "container.network"
+        return address.model_copy(update={"name": name})
 
     def _lease(self, address: Address) -> Member | None:
         """Take the node. A lease that nobody renews is waited out; one that is renewed ends this run."""
