@@ -1,6 +1,5 @@
 """Users' own models and data."""
 
-import json
 import subprocess
 import sys
 

@@ -69,7 +69,9 @@ class Team:
         self._step = step
         self._recorder = recorder
         self._servers = servers
-        self._warm_up = make_order(np.arange(min(batch_size, len(step.train)), dtype=np.int32))
+        batch = np.arange(min(batch_size, len(step.train)), dtype=np.int32)
+        self._warm_up = make_order(batch)
+        self._traced = make_order(batch[1:] if len(batch) > 1 else batch)  # a short batch, which XLA does not hide
         self._graphs: dict[bool, WorkerGraph] = {}
         self._workers: dict[Member, Worker] = {}
         self._optimizers: list[Arrays] = []
@@ -233,7 +235,7 @@ class Team:
             session.train(key, self._warm_up)
             if traced:
                 self._store.discard(key)
-                self._recorder.timeline.ops = session.trace(key, self._warm_up, self._task_names(worker))
+                self._recorder.timeline.ops = session.trace(key, self._traced, self._task_names(worker))
             session.write_state(state)
             return key
 
