@@ -89,3 +89,15 @@ def test_the_benchmarks_peers_train_the_built_in_model(name):
 
     build = runpy.run_path(str(REPOSITORY / "examples/bench/common.py"))["build_model"]
     assert layers(build(keras, Namespace(model=name, seed=0))) == layers(traced(name)[0])
+
+
+def test_a_session_that_is_dropped_is_not_closed_on_that_thread(monkeypatch):
+    import tensorflow as tf
+
+    from tfrig_trainer import sessions
+
+    closed = []
+    monkeypatch.setattr(tf.compat.v1.Session, "close", lambda session: closed.append(type(session)))
+    for kind in (tf.compat.v1.Session, sessions._Session):
+        kind(graph=tf.Graph())
+    assert closed == [tf.compat.v1.Session]

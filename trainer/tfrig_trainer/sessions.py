@@ -47,6 +47,21 @@ CONNECTION_ERRORS = (
 )
 
 
+class _Session(tf.compat.v1.Session):
+    """Closing a session that has a lost node can block for minutes, so it must never happen by surprise."""
+
+    def end(self, clear: Any) -> None:
+        try:
+            self.run(clear)
+        finally:
+            self.close()
+
+    def __del__(self) -> None:
+        """TensorFlow's own closes it, on whichever thread happens to drop the last reference."""
+        if self._closed:
+            super().__del__()
+
+
 class Master:
     """The trainer's own server, which coordinates every session."""
 
@@ -64,7 +79,7 @@ class Master:
         # Soft placement moves only the ops that have no GPU kernel. WorkerSession checks that the GPU is there.
         config = tf.compat.v1.ConfigProto(cluster_def=cluster.as_cluster_def(), allow_soft_placement=True)
         config.experimental.share_session_state_in_clusterspec_propagation = True
-        return tf.compat.v1.Session(f"grpc://{self.endpoint}", graph, config)
+        return _Session(f"grpc://{self.endpoint}", graph, config)
 
 
 class StoreSession:
@@ -94,8 +109,7 @@ class StoreSession:
         return self._layout.join([list(parts) for parts in zip(*by_task, strict=True)])
 
     def close(self) -> None:
-        self._session.run(self._graph.clear)
-        self._session.close()
+        self._session.end(self._graph.clear)
 
 
 class WorkerSession:
@@ -139,8 +153,7 @@ class WorkerSession:
         return op_costs(metadata, tasks)
 
     def close(self) -> None:
-        self._session.run(self._graph.clear)
-        self._session.close()
+        self._session.end(self._graph.clear)
 
 
 class StretchSession:
@@ -168,10 +181,9 @@ class StretchSession:
 
     def close(self, clear: bool) -> None:
         """This also cancels a call that is still going on."""
-        try:
-            if clear:
-                self._session.run(self._graph.clear)
-        finally:
+        if clear:
+            self._session.end(self._graph.clear)
+        else:
             self._session.close()
 
 
