@@ -205,7 +205,7 @@ def test_a_step_that_takes_a_minute_is_no_dead_worker(rig, numbered):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("settings", [{"mode": "sync"}, {"mode": "async", "local_steps": 1}], ids=str)
+@pytest.mark.parametrize("settings", [{"mode": "sync"}, {"local_steps": 1}], ids=["calls", "stretches"])
 def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered, settings):
     with rig.cluster().train(model=COUNTING, data=numbered, epochs=ENDLESS, **settings) as run:
         victim = run.wait_until_busy()[0]
@@ -214,6 +214,7 @@ def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered, sett
             "[p.suspend() for p in psutil.process_iter() if forked(p) and forked(p.parent())]"
         )
         rig.docker.containers.get(victim).exec_run(["python", "-c", stop_server])
+        eventually(lambda: run._live.result.events, "the hang to be noticed", 150)  # after 8, 10 and 60 s of waits
         await_event(run, "worker-joined", victim)
         await_work(run, victim)
     assert {node for _, node in events(run.wait())} == {victim}

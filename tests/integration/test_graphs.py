@@ -59,7 +59,7 @@ def test_in_a_stretch_little_but_the_weights_passes_between_a_worker_and_the_ps(
     from tfrig_trainer import graphs, stretch_graph
 
     _, layout, step = traced(tasks=tasks)
-    graph = stretch_graph.StretchGraph(graphs.Names(layout, False), step, 2, sync).graph
+    graph = stretch_graph.StretchGraph(graphs.Names(layout, False), step, 2, sync, "own").graph
     in_loop = [op for op in graph.get_operations() if op._control_flow_context]
     edges = {
         (source.name, op.device)

@@ -7,7 +7,7 @@ from tfrig.common import checkpoint
 from tfrig.common.checkpoint import Arrays, Checkpoint
 from tfrig_trainer.ledger import Ledger
 from tfrig_trainer.recorder import Recorder
-from tfrig_trainer.store import CALL_SECONDS, Store
+from tfrig_trainer.store import Store
 from tfrig_trainer.team import Team, Worker
 
 MIN_PERIOD_SECONDS = 5.0
@@ -17,6 +17,8 @@ MAX_SHARE = 0.02
 BUSY_WORKER_SECONDS = 2.0
 #: How long a checkpoint that is due waits for them.
 LATE_WORKER_SECONDS = 30.0
+#: How long it waits for idle ones, whose server may hang: this, and a second for each MiB of weights that each has.
+IDLE_WORKER_SECONDS = 10.0
 
 
 class Saver:
@@ -43,7 +45,8 @@ class Saver:
             return
         with recorder.phase("checkpoint"):
             reads, self._reads = self._reads, {}
-            optimizers = team.collect_optimizers(reads, BUSY_WORKER_SECONDS if busy else CALL_SECONDS)
+            mib = len(reads) * sum(weight.nbytes for weight in self.latest.weights) / (1 << 20)
+            optimizers = team.collect_optimizers(reads, BUSY_WORKER_SECONDS if busy else IDLE_WORKER_SECONDS + mib)
             weights = store.read()
             update = {
                 "position": ledger.position(),
