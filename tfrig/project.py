@@ -31,6 +31,14 @@ class Project:
     def state(self) -> Path:
         return cache_folder("projects", self.name)
 
+    @property
+    def is_scratch(self) -> bool:
+        """Whether the command that made it also removes it."""
+        return (self.state / "scratch").exists()
+
+    def mark_scratch(self) -> None:
+        (self.state / "scratch").touch()
+
     def claim(self, folder: RunFolder) -> BaseFileLock:
         """Become the project's one run, until the lock is released or this process dies."""
         lock = FileLock(self.state / "run.lock", thread_local=False)

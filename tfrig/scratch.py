@@ -26,6 +26,7 @@ class Scratch:
 
     def __init__(self, purpose: str, runs: Path) -> None:
         self._project = Project(f"tfrig-{purpose}-{secrets.token_hex(2)}")
+        self._project.mark_scratch()
         self.file = Path(shutil.copy(PACKAGED, self._project.state))
         self._runs = runs
         self._clusters: list[Cluster] = []

@@ -99,7 +99,7 @@ class Stack:
             if not file.is_installed:
                 with suppress(OSError):  # a read-only checkout only loses plain Compose
                     compose.write_env_file()
-            if was_down:
+            if was_down and not self.project.is_scratch:
                 say(f"Starting the cluster {self.project.name}. It stays up until `tfrig down` or `make down`.")
             try:
                 if _fingerprint(compose, counts, nodes) != before.fingerprint:
