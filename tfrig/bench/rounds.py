@@ -6,13 +6,14 @@ import platform
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import psutil
 
 from tfrig.bench import costs
-from tfrig.bench.contenders import CONTENDERS, Contender
+from tfrig.bench.contenders import CONTENDERS, STOCK, Contender
 from tfrig.bench.results import Benchmark, Row, Spread
 from tfrig.bench.track import Track
 from tfrig.common.cpuset import format_cpus
@@ -26,7 +27,7 @@ ROUNDS = 3
 
 def run_benchmark(runs: Path, everything: bool, rounds: int = ROUNDS) -> Benchmark:
     with Study(runs, "bench") as study, Scratch("bench", study.folder) as scratch:
-        say(f"On 2 cores this takes about {30 if everything else 5} minutes. Keep the machine otherwise idle.")
+        say(f"On 2 cores this takes about {30 if everything else 6} minutes. Keep the machine otherwise idle.")
         track = Track(study, scratch.cluster())
         benchmark = _describe(study, track)
         steps = [partial(_compete, track, *entry) for entry in _enter(benchmark, everything)]
@@ -51,7 +52,13 @@ def run_benchmark(runs: Path, everything: bool, rounds: int = ROUNDS) -> Benchma
                     attempt(step)
             for measure in once:
                 attempt(partial(_record, benchmark, measure))
-        finally:  # whatever was measured is kept
+        except KeyboardInterrupt:
+            benchmark.failures.append("It was interrupted, so some figures are missing or rest on fewer rounds.")
+            say(f"Interrupted. The figures so far are in {study.folder / 'benchmark.json'}.")
+            raise
+        finally:
+            for pixels in study.folder.glob("*/pixels"):  # a copy of the data that stock.py leaves if it is stopped
+                pixels.unlink()
             write_json(study.folder / "benchmark.json", benchmark, indent=2)
     from tfrig.bench.plot import plot  # only now, since importing matplotlib would slow every command
 
@@ -77,7 +84,8 @@ def _describe(study: Study, track: Track) -> Benchmark:
 def _enter(benchmark: Benchmark, everything: bool) -> list[tuple[Contender, Row]]:
     chosen = [contender for contender in CONTENDERS if everything or contender.by_default]
     if not everything:
-        benchmark.skipped.append("cnn, the other peers and tfrig's costs at scale, which --all adds")
+        benchmark.skipped.append("cnn, the other peers, stock's time to accuracy and costs at scale, which --all adds")
+        chosen = [replace(contender, epochs=1) if contender.name == STOCK else contender for contender in chosen]
     elif importlib.util.find_spec("torch"):
         benchmark.versions["torch"] = importlib.metadata.version("torch")
     else:
