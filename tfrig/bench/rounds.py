@@ -27,7 +27,7 @@ ROUNDS = 3
 
 def run_benchmark(runs: Path, everything: bool, rounds: int = ROUNDS) -> Benchmark:
     with Study(runs, "bench") as study, Scratch("bench", study.folder) as scratch:
-        say(f"On 2 cores this takes about {30 if everything else 6} minutes. Keep the machine otherwise idle.")
+        say(f"On 2 cores this takes about {30 if everything else 7} minutes. Keep the machine otherwise idle.")
         track = Track(study, scratch.cluster())
         benchmark = _describe(study, track)
         steps = [partial(_compete, track, *entry) for entry in _enter(benchmark, everything)]

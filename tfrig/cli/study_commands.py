@@ -30,7 +30,7 @@ def lab(
 
 def bench(
     everything: Annotated[
-        bool, Option("--all", help="Add cnn, every peer and tfrig's costs at scale: about 30 minutes, not 6.")
+        bool, Option("--all", help="Add cnn, every peer and tfrig's costs at scale: about 30 minutes, not 7.")
     ] = False,
     json: Json = False,
     project: ProjectName = None,
