@@ -34,7 +34,7 @@ class Contender:
 _STOCK_50, _MIRRORED = "ParameterServerStrategy, 50 steps a call", "MultiWorkerMirroredStrategy"
 _FIT, _FIT_XLA = "Keras fit", "Keras fit, XLA"
 
-# Learning rates, steps a call and the limit's use of XLA are the best of those tried. A peer that is slower than
+# The learning rates of those that race are the best of a few tried. A peer that is slower than
 # Keras fit and gets less from an example cannot win a race, so most such run only for their rate.
 CONTENDERS = (
     Contender("mlp", OWN, "local steps", 0, by_default=True),
