@@ -18,6 +18,7 @@ from tfrig.containers.compose import compose_program
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 SCRIPTS = REPOSITORY / "tests" / "scripts"
+RELEASED = REPOSITORY / "tests" / "released"
 #: For a run that a test stops by itself.
 ENDLESS = 100_000
 
