@@ -38,10 +38,10 @@ status logs down report top bench: $(HOST)
 	@$(TFRIG) $@ $(ARGS)
 
 base-image: $(HOST)
-	@$(BIN)/python -m tfrig.containers.base_image
+	@$(BIN)/python -m tfrig.images.base
 
 test: lint
-	$(BIN)/pytest -m "not long" $(ARGS)
+	$(BIN)/pytest -m "not long" --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-unit: $(DEV)
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import docker
@@ -14,7 +15,7 @@ import psutil
 
 from tfrig import Cluster
 from tfrig.common.cpuset import parse_cpus
-from tfrig.containers.compose import compose_program
+from tfrig.runtimes.docker.compose import compose_program
 
 REPOSITORY = Path(__file__).resolve().parent.parent
 SCRIPTS = REPOSITORY / "tests" / "scripts"
@@ -55,6 +56,7 @@ class Rig:
         self.file.parent.mkdir()
         self.original = (REPOSITORY / "compose" / "compose.yaml").read_text()
         self.edit()
+        self.helper = None  # the preloaded runtime's, if this rig uses that
         self.docker = docker.from_env() if uses_docker else None
 
     def edit(self, workers=2, ps=1, **lines):
@@ -69,7 +71,13 @@ class Rig:
         return Cluster(self.project, file=self.file, runs=self.runs, workers=workers, ps=ps, **options)
 
     def command(self, *arguments):
-        return [sys.executable, "-m", "tfrig", "-p", self.project, *map(str, arguments)]
+        return [
+            sys.executable,
+            *([REPOSITORY / "tests/preloaded"] if self.helper else ["-m", "tfrig"]),
+            "-p",
+            self.project,
+            *map(str, arguments),
+        ]
 
     def tfrig(self, *arguments, status=0, prefix=(), env=None):
         done = subprocess.run(
@@ -122,12 +130,27 @@ class Rig:
 
     def agents(self, role):
         """Without Docker: the agents that this test's run started, in the order of their nodes."""
-        (supervisor,) = [p for p in psutil.Process().children() if "tfrig.local.supervisor" in p.cmdline()]
-        orders = json.loads(supervisor.cmdline()[-1])
-        by_port = {child.cmdline()[-1]: child for child in supervisor.children()}
+        agents = [p for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
+        by_port = {agent.cmdline()[-1]: agent for agent in agents if "tfrig_ps" in agent.cmdline()}
         job = json.loads((self.runs / "latest" / ".work" / "job.json").read_text())
-        assert len(orders["nodes"]) == len(job["nodes"]["addresses"])
         return {a["name"]: by_port[f"--port={a['port']}"] for a in job["nodes"]["addresses"] if a["role"] == role}
+
+    @contextmanager
+    def pinned(self, worker, cpus):
+        """Without Docker: a worker's agent on other CPUs, as `docker update` would put it."""
+        agent = self.agents("worker")[worker]
+
+        def pin(cpus):
+            for thread in agent.threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, cpus)
+
+        before = agent.cpu_affinity()
+        pin(cpus)
+        try:
+            yield
+        finally:
+            pin(before)
 
     def cpu_sets(self, role):
         """What the kernel enforces on each node of a role."""
@@ -176,12 +199,12 @@ def await_work(run, node):
     eventually(lambda: examples() > before, f"{node} to do some work")
 
 
-def stretch_log(folder):
-    """What the trainer has said of stretches, which fall back on single calls without any other sign."""
+def multi_chunk_log(folder):
+    """What the trainer has said of multi-chunk calls, which fall back on single calls without any other sign."""
     (log,) = (folder / "logs").glob("*trainer*")
-    return [line for line in log.read_text().splitlines() if line.startswith(("Stretches", "A stretch"))]
+    return [line for line in log.read_text().splitlines() if line.startswith("Multi-chunk calls")]
 
 
-def await_stretches(run, workers):
-    ready = [f"Stretches are ready for {workers} workers."]
-    eventually(lambda: stretch_log(run.folder)[-1:] == ready, f"stretches for {workers} workers")
+def await_multi_chunk(run, workers):
+    ready = [f"Multi-chunk calls are ready for {workers} workers."]
+    eventually(lambda: multi_chunk_log(run.folder)[-1:] == ready, f"multi-chunk calls to {workers} workers")

@@ -7,21 +7,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tfrig.balance import assert_balanced
-    from tfrig.cluster import Cluster
+    from tfrig.api.balance import assert_balanced
+    from tfrig.api.cluster import Cluster
+    from tfrig.api.run import Run
     from tfrig.common.errors import TfrigError
     from tfrig.common.record import Result
-    from tfrig.run import Run
 
 __version__ = "0.1.0"
 __all__ = ["Cluster", "Result", "Run", "TfrigError", "assert_balanced"]
 
 _MODULES = {
-    "Cluster": "cluster",
+    "Cluster": "api.cluster",
     "Result": "common.record",
-    "Run": "run",
+    "Run": "api.run",
     "TfrigError": "common.errors",
-    "assert_balanced": "balance",
+    "assert_balanced": "api.balance",
 }
 
 

@@ -1,7 +1,6 @@
 """Stock ParameterServerStrategy with a ClusterCoordinator, as TensorFlow's guide to it recommends."""
 
-import os
-from pathlib import Path
+import zipfile
 
 import common
 import keras
@@ -21,12 +20,14 @@ with strategy.scope():
 first_weights = model.get_weights()
 loss_of = keras.losses.SparseCategoricalCrossentropy()
 x, y = common.load(settings, "train")
-x.tofile(pixels := Path(os.environ["TFRIG_RUN_DIR"], "pixels"))
+with zipfile.ZipFile(settings.data) as archive:  # it is not compressed, so the pixels end where the next array begins
+    pixels_end = archive.getinfo("y_train.npy").header_offset
 
 
 def dataset() -> tf.data.Dataset:
     """Each worker reads the pixels itself. As a constant in the graph they would take long to send."""
-    images = tf.reshape(tf.io.decode_raw(tf.io.read_file(str(pixels)), tf.float32), x.shape)
+    pixels = tf.io.decode_raw(tf.io.read_file(settings.data), tf.uint8)[pixels_end - x.size : pixels_end]
+    images = tf.cast(tf.reshape(pixels, x.shape), tf.float32) / 255
     return common.batches(tf, images, y).prefetch(2)
 
 
@@ -65,4 +66,3 @@ common.measure(
     train,
     lambda: common.keras_accuracy(model, settings),
 )
-pixels.unlink()

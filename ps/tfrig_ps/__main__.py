@@ -9,9 +9,11 @@ import time
 
 from tfrig.common.errors import TfrigError
 from tfrig.common.protocol import AGENT_PORT_OFFSET, GRPC_PORT, TENSORFLOW_ENVIRONMENT, Launch
+from tfrig.common.streams import forgive_output_errors
 from tfrig_ps.agent import Agent, visible_gpus
 from tfrig_ps.api import AgentServer
 from tfrig_ps.cgroup import Cgroup
+from tfrig_ps.child import adopt_orphans
 from tfrig_ps.sampler import Sampler
 
 
@@ -24,6 +26,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     os.environ.update(TENSORFLOW_ENVIRONMENT | dict(os.environ))
+    forgive_output_errors()
+    adopt_orphans()
     gpus = visible_gpus()
     sampler = Sampler(None if arguments.no_container else Cgroup())
     agent = Agent(sampler, arguments.port, gpus, arguments.standing)

@@ -8,16 +8,15 @@ import uuid
 from collections import deque
 
 from tfrig.common.errors import TfrigError
-from tfrig.common.protocol import LEASE_SECONDS, SERVER_START_SECONDS, Launch, Report
+from tfrig.common.protocol import LEASE_SECONDS, SERVER_START_SECONDS, AgentStatus, Launch
 from tfrig.common.timeline import Sample
 from tfrig.common.versions import installed_versions
 from tfrig_ps import nvml
 from tfrig_ps.child import Child, preload_tensorflow, thread_environment
+from tfrig_ps.output import HeldLines
 from tfrig_ps.sampler import Sampler, own_cpus
 
 SAMPLE_SECONDS = 0.09  # leaves room for a late wake-up within ten samples a second
-#: Between two polls. Past this the oldest lines are dropped, so a script that floods cannot fill the node.
-BUFFERED_LINES = 50_000
 
 
 class NotYours(TfrigError):
@@ -25,7 +24,10 @@ class NotYours(TfrigError):
 
 
 class Agent:
-    def __init__(self, sampler: Sampler, port: int, gpus: list[str], standing: Launch | None = None) -> None:
+    def __init__(
+        self, sampler: Sampler, port: int, gpus: list[str], standing: Launch | None = None, *, echo: bool = True
+    ) -> None:
+        """With ``echo``, the process's output is also printed, for `tfrig logs`."""
         self._sampler = sampler
         self._port = port
         self._gpus = gpus
@@ -37,7 +39,7 @@ class Agent:
         self._run_id: str | None = None
         self._renewed_at = 0.0
         self._samples: deque[Sample] = deque(maxlen=1000)
-        self._lines: deque[str] = deque(maxlen=BUFFERED_LINES)
+        self._output = HeldLines(echo)
         self._child: Child | None = None
         self._gpu: str | None = None
         self._launches = 0
@@ -58,10 +60,10 @@ class Agent:
                 self._start(self._standing)
         self.ready.set()
 
-    def status(self) -> Report:
+    def status(self) -> AgentStatus:
         launches, child = self._launches, self._child
         exit_code = child.exit_code() if child else None
-        return Report(
+        return AgentStatus(
             boot_id=self._boot_id,
             versions=self._versions,
             cpus=own_cpus(),
@@ -77,41 +79,49 @@ class Agent:
             clock_seconds=time.monotonic(),
         )
 
-    def lease(self, run_id: str) -> Report:
+    def lease(self, run_id: str) -> AgentStatus:
         with self._state:
             if self._run_id is None:
                 self._run_id = run_id
                 self._sampling_seconds = 0.0
                 self._samples.clear()
-                self._lines.clear()
+                self._output.reset(hold=True)
                 self._samples.append(self._sample())
                 self._leased.set()
             return self.poll(run_id)
 
-    def poll(self, run_id: str) -> Report:
+    def poll(self, run_id: str, takes_output: bool = True) -> AgentStatus:
         """Renew the lease, and hand over what has gathered since the last poll."""
         with self._state:
             self._check_lease(run_id)
             self._renewed_at = time.monotonic()
-            report = self.status()
-            report.samples = [self._samples.popleft() for _ in range(len(self._samples))]
-            report.lines = [self._lines.popleft() for _ in range(len(self._lines))]
-            return report
+            status = self.status()
+            status.samples = [self._samples.popleft() for _ in range(len(self._samples))]
+            if takes_output:
+                status.output_is_waiting, child = self._output.is_full(), self._child
+                status.open_line = child.lines.open_line() if child and not status.output_is_waiting else ""
+                status.lines = self._output.take()
+            else:
+                status.exit_code = None  # the trainer learns of an end together with the last lines
+            return status
 
-    def launch(self, run_id: str, launch: Launch) -> Report:
+    def launch(self, run_id: str, launch: Launch) -> AgentStatus:
         self.ready.wait(SERVER_START_SECONDS)
         with self._launching:
             self._check_lease(run_id)
             self._start(launch)
             return self.status()
 
-    def release(self, run_id: str) -> Report:
+    def release(self, run_id: str) -> AgentStatus:
         with self._state:
             self._check_lease(run_id)
             self._samples.append(self._sample())
-            report = self.poll(run_id)
-        self._end_run(run_id)
-        return report
+        with self._launching:
+            self._check_lease(run_id)
+            self.stop_child()  # first, so that the answer has the last of its output
+            status = self.poll(run_id)
+            self._end_run(run_id)
+        return status
 
     def standing_exit_code(self) -> int | None:
         with self._launching:
@@ -139,6 +149,7 @@ class Agent:
             with self._state:
                 self._leased.clear()
                 self._run_id = None
+                self._output.reset(hold=False)
             if self._standing:
                 self._start(self._standing)
 
@@ -150,7 +161,7 @@ class Agent:
         # A fork keeps what the helper read at import, so anything with its own environment starts afresh.
         fork = self._can_fork and not (launch.command or launch.environment or gpu)
         self._kills_at_launch = self._sampler.out_of_memory_kills()
-        child = Child(launch, self._port, environment, fork, self._on_line)
+        child = Child(launch, self._port, environment, fork, self._output)
         self._child, self._gpu = child, gpu
         self._launches += 1
         if not launch.command:
@@ -167,10 +178,6 @@ class Agent:
             except OSError:
                 time.sleep(0.02)
         raise TfrigError(f"its TensorFlow server did not listen within {SERVER_START_SECONDS:.0f} s")
-
-    def _on_line(self, line: str) -> None:
-        self._lines.append(line)
-        print(line, flush=True)  # for `docker compose logs`
 
     def _sample_while_leased(self) -> None:
         due_at = 0.0

@@ -1,5 +1,6 @@
 """The agent's HTTP face."""
 
+import re
 import socket
 import socketserver
 from http import HTTPStatus
@@ -9,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from tfrig.common.errors import TfrigError
-from tfrig.common.protocol import SERVER_START_SECONDS, Report, Request
+from tfrig.common.protocol import SERVER_START_SECONDS, AgentStatus, Request
 from tfrig_ps.agent import Agent, NotYours
 
 REQUEST_LIMIT_BYTES = 1 << 20
@@ -51,7 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
         length = self.headers.get("Content-Length", "")
         # A web page cannot send this content type to another origin without asking first.
         is_json = self.headers.get("Content-Type") == "application/json"
-        if not (is_json and length.isdigit() and int(length) <= REQUEST_LIMIT_BYTES):
+        if not (is_json and re.fullmatch("[0-9]{1,9}", length) and int(length) <= REQUEST_LIMIT_BYTES):
             self.close_connection = True
             self._answer(HTTPStatus.BAD_REQUEST, f"send JSON of at most {REQUEST_LIMIT_BYTES} bytes")
             return
@@ -64,11 +65,13 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._answer(HTTPStatus.OK, report.model_dump_json())
 
-    def _act(self, request: Request) -> Report:
+    def _act(self, request: Request) -> AgentStatus:
         agent = self.server.agent
         if self.path == "/launch" and request.launch:
             return agent.launch(request.run_id, request.launch)
-        action = {"/lease": agent.lease, "/poll": agent.poll, "/release": agent.release}.get(self.path)
+        if self.path == "/poll":
+            return agent.poll(request.run_id, request.takes_output)
+        action = {"/lease": agent.lease, "/release": agent.release}.get(self.path)
         if action is None:
             raise TfrigError(f"it does not know the request {self.path}")
         return action(request.run_id)

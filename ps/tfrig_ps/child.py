@@ -1,5 +1,6 @@
 """The one process that an agent looks after: a TensorFlow server or a user's script."""
 
+import ctypes
 import math
 import multiprocessing
 import os
@@ -7,17 +8,28 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+import time
 from contextlib import suppress
+from multiprocessing.connection import Connection
 
 import psutil
 
 from tfrig.common.protocol import SAFE_INTER_OP_THREADS, Launch
 from tfrig_ps import server
+from tfrig_ps.output import HeldLines, LineSplitter
 
-LINE_LIMIT_BYTES = 16_384
+#: The most that a pipe can hold when its writer ends.
+PIPE_BYTES = 1 << 20
+STOP_SECONDS = 10
 
 _forks = multiprocessing.get_context("forkserver")
+
+
+def adopt_orphans() -> None:
+    """Whatever our descendants leave behind stays among them, however it detaches itself."""
+    if sys.platform == "linux":
+        set_child_subreaper = 36
+        ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
 
 
 def preload_tensorflow() -> None:
@@ -39,14 +51,9 @@ def thread_environment(allowed_cpus: float, min_inter_op_threads: int = SAFE_INT
 
 
 class Child:
-    def __init__(
-        self,
-        launch: Launch,
-        port: int,
-        environment: dict[str, str],
-        fork: bool,
-        on_line: Callable[[str], None],
-    ) -> None:
+    def __init__(self, launch: Launch, port: int, environment: dict[str, str], fork: bool, output: HeldLines) -> None:
+        self._output = output
+        self._unrelated = set(psutil.Process().children(recursive=True))  # such as the helper that forks servers
         reader, writer = multiprocessing.Pipe(duplex=False)
         self._process: subprocess.Popen[bytes] | multiprocessing.process.BaseProcess
         if fork:
@@ -64,37 +71,69 @@ class Child:
             )
         writer.close()
         self._polling = threading.Lock()  # a forked process's exit code can be read only once
-
-        def forward_lines() -> None:
-            with reader, open(reader.fileno(), "rb", closefd=False) as output:
-                while line := output.readline(LINE_LIMIT_BYTES):
-                    on_line(line.decode(errors="replace").rstrip("\r\n"))
-
-        self._output = threading.Thread(target=forward_lines, daemon=True)
-        self._output.start()
+        self._exit_code: int | None = None
+        self._last_bytes = 0  # how much may still be read without waiting, once the process has ended
+        self.lines = LineSplitter()
+        self._reader = threading.Thread(target=self._read, args=(reader,), daemon=True)
+        self._reader.start()
 
     def exit_code(self) -> int | None:
         """None while it runs. Once there is a code, the process's last words have been passed on."""
         with self._polling:
-            process = self._process
-            code = process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
-        if code is not None:
-            self._output.join(timeout=0.2)
-        return code
+            if self._exit_code is None:
+                process = self._process
+                self._exit_code = process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
+                if self._exit_code is not None:
+                    self._read_to_the_end()
+            self._reap_orphans()
+            return self._exit_code
 
     def stop(self) -> None:
         """Kill it and all that it started, and wait until its port is free."""
-        if self.exit_code() is None:
-            with suppress(psutil.NoSuchProcess):
-                root = psutil.Process(self._process.pid)
-                for process in [root, *root.children(recursive=True)]:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
-        if isinstance(self._process, subprocess.Popen):  # its group holds whatever it left behind on ending
+        left_behind = [] if self.exit_code() is None else self._family()
+        names = ", ".join(sorted({process.info["name"] or "?" for process in left_behind}))
+        deadline = time.monotonic() + STOP_SECONDS
+        if isinstance(self._process, subprocess.Popen):  # where orphans cannot be adopted, its group has most
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-        with self._polling, suppress(subprocess.TimeoutExpired):
-            if isinstance(self._process, subprocess.Popen):
-                self._process.wait(timeout=10)
-            else:
-                self._process.join(timeout=10)
+        while ((family := self._family()) or self.exit_code() is None) and time.monotonic() < deadline:
+            for process in family:
+                with suppress(psutil.Error):
+                    process.kill()
+            time.sleep(0.005)
+        self._read_to_the_end()
+        if left_behind:
+            self._output.add(
+                [f"tfrig: stopped the processes that the script left running: {len(left_behind)} ({names})."]
+            )
+
+    def _family(self) -> list[psutil.Process]:
+        """The process and its descendants, orphans included, as far as they are alive."""
+        family = []
+        for process in set(psutil.Process().children(recursive=True)) - self._unrelated:
+            with suppress(psutil.NoSuchProcess):
+                process.info = process.as_dict(["name", "status"])
+                family += [process] * (process.info["status"] != psutil.STATUS_ZOMBIE)
+        return family
+
+    def _reap_orphans(self) -> None:
+        """Adopted processes that have ended. The exit codes of others are for those who started them."""
+        others = {self._process.pid, *(process.pid for process in self._unrelated)}
+        with suppress(ChildProcessError):
+            while sys.platform == "linux" and (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+                if ended.si_pid in others:
+                    return
+                os.waitpid(ended.si_pid, 0)
+
+    def _read_to_the_end(self) -> None:
+        self._last_bytes = PIPE_BYTES
+        self._reader.join(timeout=1)  # the end does not come while an orphan holds the pipe
+
+    def _read(self, reader: Connection) -> None:
+        with reader:
+            while data := os.read(reader.fileno(), 1 << 16):
+                self._output.add(self.lines.feed(data))
+                self._last_bytes -= len(data)
+                while self._output.is_full() and self._last_bytes <= 0:
+                    time.sleep(0.01)
+        self._output.add(self.lines.feed(b""))

@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import preloaded
+from counting import NUMBERED
 from rig import REPOSITORY, Rig
-from tfrig.compose_file import PACKAGED
 from tfrig.data import load_dataset, sample_file
-from tfrig.project import Project
-from tfrig.runtimes import choose_runtime
+from tfrig.host.project import Project
+from tfrig.plan.compose_file import PACKAGED
+from tfrig.runtimes.choice import runtime_for_run
+from tfrig.runtimes.local.isolation import can_isolate
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +30,7 @@ def mnist():
 @pytest.fixture(scope="session")
 def uses_docker():
     """Raises under TFRIG_RUNTIME=docker when there is none, so that nothing skips in CI."""
-    return choose_runtime(Project("tfrig-test"), PACKAGED).name == "docker"
+    return runtime_for_run(Project("tfrig-test"), PACKAGED).name == "docker"
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +45,26 @@ def rig(shared_rig):
     """The cluster that most tests share. Each names the shape that it needs."""
     yield shared_rig
     shared_rig.edit()
+
+
+@pytest.fixture(scope="session")
+def preloaded_nodes(mnist):
+    with tempfile.TemporaryDirectory() as folder, preloaded.serving(Path(folder)) as (helper, variables):
+        rig = Rig(Path(folder), "quick", uses_docker=False)
+        rig.helper = helper
+        yield rig, variables
+        rig.close()
+
+
+@pytest.fixture
+def quick_rig(request, monkeypatch):
+    """Real servers, without the seconds that containers and imports take. Up to 2 ps and 3 workers."""
+    if not can_isolate():
+        return request.getfixturevalue("rig")
+    rig, variables = request.getfixturevalue("preloaded_nodes")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    return rig
 
 
 @pytest.fixture
@@ -75,13 +98,32 @@ def small_data(tmp_path_factory, mnist):
     return path
 
 
-@pytest.fixture
-def full_size_data(mnist, tmp_path, monkeypatch):
+@pytest.fixture(scope="session")
+def numbered(tmp_path_factory):
+    """For counting_model.py."""
+    path, x = tmp_path_factory.mktemp("data") / "numbered.npz", np.arange(NUMBERED, dtype=np.float32)[:, None]
+    np.savez(path, x_train=x, y_train=np.sin(x / 100), x_test=x[:10], y_test=np.sin(x[:10] / 100))
+    return path
+
+
+@pytest.fixture(scope="session")
+def points(tmp_path_factory):
+    """420 to train on, so that an epoch's last round and its last batch are short."""
+    path, chance = tmp_path_factory.mktemp("data") / "points.npz", np.random.RandomState(0)
+    x = chance.normal(size=(525, 12)).astype(np.float32)
+    np.savez(path, x=x, y=(x @ chance.normal(size=(12, 3))).argmax(axis=1))
+    return path
+
+
+@pytest.fixture(scope="session")
+def full_size_data(mnist, tmp_path_factory):
     """The sample's epochs are so short that a run on it is mostly exchange. Here it is repeated to MNIST's size."""
-    if repeats := 60_000 // len(mnist.x_train) - 1:
-        x, y = (np.repeat(array, repeats + 1, axis=0) for array in (mnist.x_train, mnist.y_train))
-        np.savez(tmp_path / "repeated.npz", x_train=x, y_train=y, x_test=mnist.x_test, y_test=mnist.y_test)
-        monkeypatch.setenv("TFRIG_DATA", str(tmp_path / "repeated.npz"))
+    if not (repeats := 60_000 // len(mnist.x_train) - 1):
+        return os.environ["TFRIG_DATA"]
+    path = tmp_path_factory.mktemp("data") / "repeated.npz"
+    x, y = (np.repeat(array, repeats + 1, axis=0) for array in (mnist.x_train, mnist.y_train))
+    np.savez(path, x_train=x, y_train=y, x_test=mnist.x_test, y_test=mnist.y_test)
+    return path
 
 
 @pytest.fixture(scope="session")
@@ -99,7 +141,7 @@ def install(tmp_path_factory):
             requirement = f"git+file://{REPOSITORY}"
         pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]
         subprocess.run([*pip, "--target", folder / "site", requirement], check=True, capture_output=True, timeout=300)
-        where = [sys.executable, "-c", "import tfrig.paths; print(tfrig.paths.ASSETS)"]
+        where = [sys.executable, "-c", "import tfrig.host.paths; print(tfrig.host.paths.ASSETS)"]
         environment = os.environ | {"PYTHONPATH": str(folder / "site")}
         assets = subprocess.run(where, cwd=folder, env=environment, capture_output=True, text=True, timeout=60).stdout
         assert assets.startswith(str(folder))

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tfrig.bench import results
-from tfrig.bench.contenders import CONTENDERS
-from tfrig.bench.rounds import run_benchmark
 from tfrig.data import sample_file
+from tfrig.studies.bench import results
+from tfrig.studies.bench.contenders import CONTENDERS
+from tfrig.studies.bench.rounds import run_benchmark
 
 
 @pytest.mark.long

@@ -2,17 +2,18 @@
 
 import json
 import os
+import re
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 import yaml
 
-from rig import ENDLESS, REPOSITORY
+from rig import RELEASED, REPOSITORY
 from tfrig.common.cpuset import parse_cpus
-from tfrig.containers.compose import compose_program
+from tfrig.common.errors import InputError, TfrigError
+from tfrig.runtimes.docker.compose import compose_program
 
 
 def ids(containers):
@@ -37,29 +38,8 @@ def test_nodes_are_healthy_pinned_and_confined(running):
         assert not host["PortBindings"] and host["CapDrop"] == ["ALL"]
         assert not any("docker.sock" in mount["Source"] for mount in container.attrs["Mounts"])
         assert int(container.exec_run("id -u").output) == (os.getuid() or 65532)
+    assert all("is ready" in log for log in running.cluster().logs().values())
     assert [network.attrs["Internal"] for network in running.networks()] == [True]
-
-
-def test_scaling_by_hand_is_left_alone_and_a_lost_replica_is_replaced(running, small_data):
-    rig, two = running, running.containers("worker")
-    rig.plain_compose("up", "-d", "--scale", "worker=3")
-    three = rig.containers("worker")
-    assert ids(two) < ids(three) and len(three) == 3
-
-    done = rig.tfrig("train", "--json", "--data", small_data, "--mode", "sync", "--epochs", 2)
-    worked = {node["name"] for node in json.loads(done.stdout)["nodes"] if node["examples"]}
-    assert ids(rig.containers("worker")) == ids(three)
-    assert worked == {container.name for container in three}
-
-    rig.tfrig("up", "--workers", 2)
-    first, second = rig.containers("worker")
-    first.remove(force=True)
-    worked = {node["name"] for node in rig.json("train", "--data", small_data)["nodes"] if node["examples"]}
-    assert worked == {container.name for container in rig.containers("worker")}
-    assert len(worked) == 2 and second.id in ids(rig.containers("worker"))
-    rig.tfrig("down")
-    assert rig.containers() == [] and rig.networks() == []
-    assert (rig.runs / "latest" / "result.json").exists()
 
 
 @pytest.mark.long
@@ -99,16 +79,6 @@ def test_a_cpu_set_that_the_engine_drops_is_never_claimed(running, monkeypatch, 
     assert [node["cpus"] for node in running.json("status")["nodes"] if node["name"] == worker.name] == [pool]
 
 
-def test_a_second_train_is_refused_and_the_first_is_unharmed(rig):
-    first = rig.spawn("train", "--json", "--workers", 2, "--ps", 1, "--epochs", ENDLESS)
-    run = (rig.runs / "latest").resolve().name
-    assert run in rig.tfrig("train", status=1).stderr
-    assert (rig.runs / "latest").resolve().name == run and first.poll() is None
-    first.send_signal(signal.SIGINT)
-    result = json.loads(first.communicate(timeout=120)[0])
-    assert (first.returncode, result["status"], result["events"]) == (130, "interrupted", [])
-
-
 @pytest.mark.parametrize(("owner", "whose"), [({}, "another product"), ({"tfrig.owner": "4321"}, "uid 4321")])
 def test_containers_of_others_under_our_name_are_never_touched(own_rig, running, owner, whose):
     labels = {"com.docker.compose.project": own_rig.project, "com.docker.compose.service": "worker"} | owner
@@ -116,7 +86,8 @@ def test_containers_of_others_under_our_name_are_never_touched(own_rig, running,
     theirs = own_rig.docker.containers.run(base, ["sleep", "300"], labels=labels, detach=True, network_mode="none")
     try:
         for command in ("up", "train", "down"):
-            assert whose in own_rig.tfrig(command, status=2).stderr
+            with pytest.raises(InputError, match=whose):
+                getattr(own_rig.cluster(), command)()
         theirs.reload()
         assert theirs.status == "running"
     finally:
@@ -173,25 +144,41 @@ def test_every_file_belongs_to_a_caller_who_is_not_root(own_rig, small_data):
     assert {path.lstat().st_uid for path in rig.folder.rglob("*")} == {1234}
 
 
-def test_another_release_of_compose_runs_the_same_cluster(own_rig, small_data):
+@pytest.fixture
+def other_compose(own_rig):
+    """The variables under which `docker compose` is a second release of Compose."""
     if not (other := os.environ.get("TFRIG_TEST_OTHER_COMPOSE")):
         pytest.skip("TFRIG_TEST_OTHER_COMPOSE names no second Compose")
-    rig, plugins = own_rig, own_rig.folder / "docker" / "cli-plugins"
-    plugins.mkdir(parents=True)
+    (plugins := own_rig.folder / "docker" / "cli-plugins").mkdir(parents=True)
     (plugins / "docker-compose").symlink_to(other)
-    env = {"DOCKER_CONFIG": str(plugins.parent)}
+    return {"DOCKER_CONFIG": str(plugins.parent)}
+
+
+def test_the_first_releases_compose_file_trains_under_another_release_of_compose(own_rig, other_compose, small_data):
+    rig, env = own_rig, other_compose
+    rig.original = (RELEASED / "compose.yaml").read_text()
     rig.edit(workers=1)
     rig.tfrig("up", env=env)
     before = rig.containers()
     assert not any(container.labels["com.docker.compose.version"].startswith("1.") for container in before)
-    rig.plain_compose("up", "-d", program=[other])
+    rig.plain_compose("up", "-d", program=[os.environ["TFRIG_TEST_OTHER_COMPOSE"]])
     rig.edit(workers=2)
-    done = rig.tfrig("train", "--json", "--data", small_data, env=env)
+    done = rig.tfrig("train", "--json", "--data", small_data, "--mode", "sync", "--epochs", 2, env=env)
     assert "is now 2" in done.stderr
     assert ids(before) < ids(rig.containers())
     assert sum(bool(node["examples"]) for node in json.loads(done.stdout)["nodes"]) == 2
     rig.tfrig("down", env=env)
     assert rig.containers() == [] and rig.networks() == []
+    assert (rig.runs / "latest" / "model.keras").stat().st_uid == os.getuid()
+
+
+@pytest.mark.parametrize("line", ["mem_limit: lots", "cpus: many"])
+def test_a_value_that_compose_refuses_is_named_without_a_traceback(own_rig, line):
+    own_rig.edit(worker=line)
+    with pytest.raises(TfrigError, match=f"(?s){line.split()[1]}.*Check {own_rig.file}") as refusal:
+        own_rig.cluster().up()
+    assert not re.search('Traceback|File "', str(refusal.value))
+    assert own_rig.containers() == [] and own_rig.networks() == []
 
 
 def test_the_gpu_override_reserves_the_pool_for_workers_alone(needs_docker):

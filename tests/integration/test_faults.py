@@ -2,25 +2,14 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 
-import numpy as np
 import pytest
 
-from rig import ENDLESS, REPOSITORY, SCRIPTS, await_event, await_stretches, await_work, events, eventually
-from tfrig.common import checkpoint
-from tfrig_trainer.ledger import permutation
-
-COUNTING = SCRIPTS / "counting_model.py"
-NUMBERED = 1000
-
-
-@pytest.fixture(scope="session")
-def numbered(tmp_path_factory):
-    path, x = tmp_path_factory.mktemp("data") / "numbered.npz", np.arange(NUMBERED, dtype=np.float32)[:, None]
-    np.savez(path, x_train=x, y_train=np.sin(x / 100), x_test=x[:10], y_test=np.sin(x[:10] / 100))
-    return path
+from counting import COUNTING, NUMBERED, assert_exact, finish
+from rig import ENDLESS, REPOSITORY, SCRIPTS, await_event, await_multi_chunk, await_work, events, eventually
 
 
 @pytest.fixture
@@ -31,125 +20,112 @@ def rig(docker_rig):
             docker_rig.cluster().fault("clear", container.name)
 
 
-def newest_checkpoint(folder):
-    return checkpoint.load_newest(folder / "checkpoints", pytest.fail)
+def lose_and_regain(rig, run, victim, survivor, fault, count, multi_chunk):
+    cluster = rig.cluster(workers=None, ps=None)
+    if fault == "recreate":
+        old, network = rig.docker.containers.get(victim), rig.networks()[0].name
+        address = old.attrs["NetworkSettings"]["Networks"][network]["IPAddress"]
+        old.remove(force=True)
+        squatter = rig.docker.containers.run(old.image.id, ["sleep", "300"], network=network, detach=True)
+    else:
+        cluster.fault(fault, victim)
+    await_event(run, "worker-lost", victim, count)
+    await_work(run, survivor)
+    if multi_chunk:
+        await_multi_chunk(run, workers=1)
+    if fault == "recreate":
+        try:
+            cluster.up(workers=2)
+        finally:
+            squatter.remove(force=True)
+        assert rig.docker.containers.get(victim).attrs["NetworkSettings"]["Networks"][network]["IPAddress"] != address
+    else:
+        cluster.fault("clear", victim)
+    await_event(run, "worker-joined", victim, count)
+    if multi_chunk:
+        await_multi_chunk(run, workers=2)
+    await_work(run, victim)
 
 
-def assert_exact(folder, counts_at=0):
-    """The counts in the weights are what the data position says: once for every epoch that is not still owed."""
-    saved = newest_checkpoint(folder)
-    position, seen = saved.header.position, saved.weights[counts_at]
-    expected = np.full(len(seen), position.next_epoch)
-    for epoch, start, stop in position.ranges:
-        expected[permutation(saved.header.settings.seed, epoch, len(seen))[start:stop]] -= 1
-    assert saved.header.examples == expected.sum() > 0
-    np.testing.assert_array_equal(seen, expected)
-    return saved
+def test_one_run_outlives_lost_workers_a_resize_and_lost_ps_and_resumes_after_its_trainer_is_removed(
+    rig, numbered, request
+):
+    cluster = rig.cluster(ps=2)
+    with cluster.train(model=COUNTING, data=numbered, local_steps=1, epochs=ENDLESS) as run:
+        survivor, victim = run.wait_until_busy()
+        lose_and_regain(rig, run, victim, survivor, "pause", 1, multi_chunk=True)
+        assert events(run._live.result)[:2] == [("fault-pause", victim), ("worker-lost", victim)]
+        cluster.fault("kill", victim)
+        await_event(run, "worker-lost", victim, 2)
+        await_work(run, survivor)
+
+        before = {container.id for container in rig.containers()}
+        rig.tfrig("up", "--workers", 3)  # which also starts the victim again
+        pinned = rig.cpu_sets("worker")
+        assert len(pinned) == 3 and before < {container.id for container in rig.containers()}
+        for name in list(pinned)[1:]:
+            await_work(run, name)
+            assert [node.cpus for node in run._live.result.nodes if node.name == name] == [pinned[name]]
+        cluster.up(workers=1)
+        await_event(run, "worker-lost", list(pinned)[2])
+        await_work(run, survivor)
+
+        killed, removed = rig.containers("ps")
+        removed.remove(force=True)
+        await_event(run, "ps-lost", removed.name)
+        cluster.fault("kill", "ps-1")
+        await_event(run, "ps-restarted", killed.name)
+        rig.tfrig("up")
+        await_event(run, "ps-recovered", removed.name)
+        saved = max((run.folder / "checkpoints").glob("*.npz"))
+        eventually(lambda: max((run.folder / "checkpoints").glob("*.npz")) > saved, "a checkpoint after the recovery")
+        rig.containers("trainer")[0].remove(force=True)
+        result = run.wait()
+    assert (result.status, rig.containers("trainer")) == ("failed", []) and "container was removed" in result.error
+    assert "examples are redone" in next(event.detail for event in result.events if event.kind == "ps-recovered")
+    assert result.examples == sum(node.examples or 0 for node in result.nodes)
+    assert "worker-lost" in (run.folder / "report.html").read_text()
+    assert_exact(run.folder)
+    finish(request.getfixturevalue("quick_rig"), run.folder, workers=2, ps=1)
 
 
-def finish(rig, folder, **shape):
-    """Resume for a few more epochs, and check the counts in the final model."""
-    epochs = newest_checkpoint(folder).header.position.next_epoch + 3
-    run = rig.cluster(**shape).train(resume=folder, epochs=epochs)
-    assert run.wait().status == "finished", run.wait().error
-    assert assert_exact(run.folder).weights[0].tolist() == [epochs] * NUMBERED
-
-
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("mode", "ps", "local_steps", "faults"),
     [
         ("sync", 2, "auto", ["kill", "pause"]),
-        ("async", 2, 1, ["pause", "kill"]),
-        pytest.param("async", 2, "auto", ["disconnect", "recreate"], marks=pytest.mark.long),
-        pytest.param("sync", 1, "auto", ["disconnect", "recreate"], marks=pytest.mark.long),
-        pytest.param("async", 1, "auto", ["kill", "pause"], marks=pytest.mark.long),
-        pytest.param("sync", 2, 1, ["pause", "kill", "disconnect"], marks=pytest.mark.long),
+        ("async", 2, "auto", ["disconnect", "recreate"]),
+        ("sync", 1, "auto", ["disconnect", "recreate"]),
+        ("async", 1, "auto", ["kill", "pause"]),
+        ("sync", 2, 1, ["pause", "kill", "disconnect"]),
     ],
 )
 def test_the_others_go_on_without_a_lost_worker_and_it_rejoins(rig, numbered, mode, ps, local_steps, faults):
-    cluster = rig.cluster(ps=ps)
-    with cluster.train(model=COUNTING, data=numbered, mode=mode, local_steps=local_steps, epochs=ENDLESS) as run:
+    with rig.cluster(ps=ps).train(
+        model=COUNTING, data=numbered, mode=mode, local_steps=local_steps, epochs=ENDLESS
+    ) as run:
         survivor, victim = run.wait_until_busy()
         for count, fault in enumerate(faults, start=1):
-            if fault == "recreate":
-                old = rig.docker.containers.get(victim)
-                address = old.attrs["NetworkSettings"]["Networks"][rig.networks()[0].name]["IPAddress"]
-                old.remove(force=True)
-                squatter = rig.docker.containers.run(
-                    old.image.id, ["sleep", "300"], network=rig.networks()[0].name, detach=True
-                )
-            else:
-                cluster.fault(fault, victim)
-            await_event(run, "worker-lost", victim, count)
-            await_work(run, survivor)
-            if local_steps == 1:
-                await_stretches(run, workers=1)
-            if fault == "recreate":
-                try:
-                    cluster.up()
-                finally:
-                    squatter.remove(force=True)
-                new = rig.docker.containers.get(victim).attrs["NetworkSettings"]["Networks"][rig.networks()[0].name]
-                assert new["IPAddress"] != address
-            else:
-                cluster.fault("clear", victim)
-            await_event(run, "worker-joined", victim, count)
-            if local_steps == 1:
-                await_stretches(run, workers=2)
-            await_work(run, victim)
+            lose_and_regain(rig, run, victim, survivor, fault, count, multi_chunk=local_steps == 1)
     result = run.wait()
     assert result.status == "interrupted"
     assert {node for _, node in events(result)} == {victim}
     assert events(result)[:2] == [(f"fault-{faults[0]}", victim), ("worker-lost", victim)]
     assert assert_exact(run.folder).header.examples == result.examples == sum(n.examples or 0 for n in result.nodes)
-    assert "worker-lost" in (run.folder / "report.html").read_text()
 
 
-def test_a_run_follows_a_resize_outlives_a_ps_and_resumes_after_its_trainer_is_killed(rig, numbered):
-    cluster = rig.cluster(ps=2)
-    run = cluster.train(model=COUNTING, data=numbered, epochs=ENDLESS, worker_batch_size=16)
-    with run:
-        first = run.wait_until_busy()
-        survivors = {container.id for container in rig.containers()}
-        rig.tfrig("up", "--workers", 4)
-        pinned = rig.cpu_sets("worker")
-        assert len(pinned) == 4 and survivors < {container.id for container in rig.containers()}
-        for name in pinned.keys() - set(first):
-            await_work(run, name)
-            assert [node.cpus for node in run._live.result.nodes if node.name == name] == [pinned[name]]
-        rig.tfrig("up", "--workers", 1)
-        for name in list(pinned)[1:]:
-            await_event(run, "worker-lost", name)
-        await_work(run, first[0])
-
-        ps = rig.containers("ps")[1].name
-        rig.tfrig("fault", "kill", "ps-2")
-        await_event(run, "ps-recovered", ps)
-        saved = max((run.folder / "checkpoints").glob("*.npz"))
-        eventually(lambda: max((run.folder / "checkpoints").glob("*.npz")) > saved, "a checkpoint after the recovery")
+@pytest.mark.long
+def test_a_worker_killed_before_the_first_step_is_an_event_and_a_killed_trainer_is_named(rig, numbered):
+    cluster = rig.cluster()
+    with cluster.train(model=COUNTING, data=numbered, mode="sync", epochs=ENDLESS) as run:
+        eventually(lambda: len(run._live.result.nodes) == 4, "the nodes to answer")
+        survivor, victim = (container.name for container in rig.containers("worker"))
+        cluster.fault("kill", victim)
+        await_work(run, survivor)
         rig.tfrig("fault", "kill", "trainer")
         result = run.wait()
-    assert (result.status, rig.containers("trainer")) == ("failed", []) and "killed" in result.error
-    assert {("ps-restarted", ps), ("ps-lost", ps)} < set(events(result))
-    assert "examples are redone" in next(event.detail for event in result.events if event.kind == "ps-recovered")
-    assert_exact(run.folder)
-    finish(rig, run.folder, workers=2, ps=1)
-
-
-@pytest.mark.parametrize("local_steps", ["auto", pytest.param(2, marks=pytest.mark.long)])
-def test_a_sync_run_that_is_interrupted_and_resumed_ends_with_the_same_weights(rig, small_data, local_steps):
-    """With Adam, dropout and batch normalisation, so that there is state to lose."""
-    flags = ["--json", "--model", SCRIPTS.parent.parent / "examples/model.py", "--data", small_data, "--mode", "sync"]
-    flags += ["--epochs", 100, "--workers", 2, "--ps", 1, "--local-steps", local_steps]
-    whole = json.loads(rig.tfrig("train", *flags).stdout)
-
-    command = rig.spawn("train", *flags)
-    command.send_signal(signal.SIGINT)
-    part = json.loads(command.communicate(timeout=120)[0])
-    assert (command.returncode, part["status"]) == (130, "interrupted") and 0 < part["examples"] < whole["examples"]
-    rest = rig.json("train", "--resume", "latest")
-    assert rest["weights_sha256"] == whole["weights_sha256"]
-    assert part["examples"] + rest["examples"] == whole["examples"]
+    assert ("worker-lost", victim) in events(result)
+    assert (result.status, rig.containers("trainer")) == ("failed", []) and "was killed" in result.error
 
 
 @pytest.mark.long
@@ -205,7 +181,7 @@ def test_a_step_that_takes_a_minute_is_no_dead_worker(rig, numbered):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("settings", [{"mode": "sync"}, {"local_steps": 1}], ids=["calls", "stretches"])
+@pytest.mark.parametrize("settings", [{"mode": "sync"}, {"local_steps": 1}], ids=["calls", "multi_chunk_calls"])
 def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered, settings):
     with rig.cluster().train(model=COUNTING, data=numbered, epochs=ENDLESS, **settings) as run:
         victim = run.wait_until_busy()[0]
@@ -223,13 +199,13 @@ def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered, sett
 
 @pytest.mark.long
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_stretches_outlive_a_ps(rig, numbered, mode):
+def test_multi_chunk_calls_outlive_a_ps(rig, numbered, mode):
     cluster = rig.cluster(ps=2)
     with cluster.train(model=COUNTING, data=numbered, mode=mode, local_steps=1, epochs=ENDLESS) as run:
         worker, ps = run.wait_until_busy()[0], rig.containers("ps")[1].name
         cluster.fault("kill", ps)
         await_event(run, "ps-recovered", ps)
-        await_stretches(run, workers=2)
+        await_multi_chunk(run, workers=2)
         await_work(run, worker)
     assert_exact(run.folder)
 
@@ -265,3 +241,38 @@ def test_a_full_disk_is_named_and_loses_no_checkpoint(own_rig, numbered):
     finally:
         own_rig.cluster().down()
         subprocess.run(["umount", own_rig.runs], check=True)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(os.getuid() != 0, reason="needs root, to mount a small disk")
+def test_a_disk_that_stays_full_ends_no_run_and_the_last_lines_promise_no_report(own_rig, numbered, tmp_path):
+    """The trainer's log and the command's own output are on that disk, and the model prints all the time."""
+    chatter = (
+        "import threading, time\ndef talk():\n    while True:\n        print('x' * 999)\n        time.sleep(0.01)\n"
+    )
+    (tmp_path / "my.py").write_text(
+        f"{COUNTING.read_text()}{chatter}threading.Thread(target=talk, daemon=True).start()"
+    )
+    own_rig.runs.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "none", own_rig.runs], check=True)
+    try:
+        flags = ["--model", tmp_path / "my.py", "--data", numbered, "--epochs", ENDLESS, "--local-steps", 1]
+        with (own_rig.runs / "said").open("w") as said:
+            command = subprocess.Popen(
+                own_rig.command("train", *flags), cwd=own_rig.folder, stdout=subprocess.PIPE, stderr=said, text=True
+            )
+        eventually(lambda: "examples/s" in (own_rig.runs / "said").read_text(), "training")
+        with pytest.raises(OSError, match="No space"):
+            (own_rig.runs / "filler").write_bytes(bytes(16 << 20))
+        shutil.rmtree(own_rig.runs / "latest" / ".work")  # which would make room at the end
+        with pytest.raises(OSError, match="No space"):
+            (own_rig.runs / "more").write_bytes(bytes(16 << 20))
+        own_rig.cluster().fault("kill", "worker-2")  # so that the trainer has something to log
+        assert min(own_rig.cpu_seconds_over(8, "ps").values()) > 0.2 and command.poll() is None
+        command.send_signal(signal.SIGINT)
+        output = command.communicate(timeout=120)[0]
+        assert command.returncode == 130 and "Interrupted:" in output
+        assert not (own_rig.runs / "latest" / "report.html").exists() and "report.html" not in output
+    finally:
+        own_rig.cluster().down()
+        subprocess.run(["umount", "--lazy", own_rig.runs], check=True)

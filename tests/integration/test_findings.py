@@ -9,14 +9,17 @@ import time
 
 import numpy as np
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 from rig import ENDLESS, SCRIPTS, eventually
 from tfrig import assert_balanced
-from tfrig.common.timeline import Sample
 
-pytestmark = pytest.mark.usefixtures("full_size_data")
+pytestmark = pytest.mark.measures_load
 SYMPTOMS = SCRIPTS / "symptoms.py"
+
+
+@pytest.fixture(autouse=True)
+def full_size(full_size_data, monkeypatch):
+    monkeypatch.setenv("TFRIG_DATA", str(full_size_data))
 
 
 def found(result):
@@ -42,45 +45,6 @@ def limit(container, cpus):
     subprocess.run(["docker", "update", f"--cpus={cpus}", container.id], check=True, capture_output=True, timeout=60)
 
 
-def test_a_healthy_run_is_measured_as_docker_measures_it_and_explained_later(docker_rig):
-    rig = docker_rig
-    rig.cluster().up()
-    before = rig.cpu_seconds("worker")
-    with rig.cluster().train(epochs=ENDLESS) as run:
-        worker = run.wait_until_busy()[0]
-        time.sleep(10)  # the length of the measurement
-        assert "worker" in rig.tfrig("top").stdout
-    result, after = run.wait(), rig.cpu_seconds("worker")
-    assert result.findings == []
-    for node in (node for node in result.nodes if node.role == "worker"):
-        assert node.cpu_seconds == pytest.approx(after[node.name] - before[node.name], rel=0.05)
-
-    timeline = json.loads((run.folder / "timeline.json").read_text())
-    for rows in timeline["samples"].values():
-        samples = [Sample(*row) for row in rows if row[0] > result.setup_seconds]
-        assert len(samples) >= 10 * (samples[-1].seconds - samples[0].seconds)
-        assert None not in samples[-1][:8]
-    assert {"set-up", "epoch 1", "checkpoint"} < {phase["name"] for phase in timeline["phases"]}
-    assert timeline["weights"]["mlp/hidden/kernel"] == {names(result, "ps")[0]: 784 * 128 * 4}
-    assert {cost["task"] for cost in timeline["ops"] if "MatMul" in cost["op"]} == {worker}
-    assert {cost["task"] for cost in timeline["ops"] if cost["op"] == "MapStage"} == set(names(result, "ps"))
-    spent = timeline["worker_times"][worker]
-    total = spent["compute_seconds"] + spent["exchange_seconds"] + spent["waiting_seconds"]
-    assert total == pytest.approx(result.train_seconds, rel=0.1)
-
-    (events,) = (run.folder / "tensorboard").iterdir()
-    values = [(event.step, value) for event in EventFileLoader(str(events)).Load() for value in event.summary.value]
-    losses = [(step, value) for step, value in values if value.tag == "train/loss"]
-    assert [step for step, _ in losses] == [point[1] for point in timeline["progress"]]
-    assert losses[0][1].metadata.plugin_data.plugin_name == "scalars"
-
-    (run.folder / "report.html").unlink()
-    no_docker = {"DOCKER_HOST": "unix:///nonexistent"}
-    assert rig.json("report", env=no_docker) == json.loads(result.model_dump_json())
-    assert worker in (run.folder / "report.html").read_text()
-    assert len(rig.json("report", result.id, "latest", env=no_docker)["runs"]) == 2
-
-
 def test_a_late_worker_held_to_a_third_of_a_core_is_a_slow_start_and_a_straggler(docker_rig):
     cluster = docker_rig.cluster()
     cluster.up()
@@ -100,11 +64,11 @@ def test_a_late_worker_held_to_a_third_of_a_core_is_a_slow_start_and_a_straggler
     assert "throttling" in evidence["straggler"] and "late node" in evidence["slow-start"]
 
 
-def test_one_local_step_is_exchange_bound_and_fail_on_says_so(rig):
+def test_one_local_step_is_exchange_bound_and_fail_on_says_so(quick_rig):
     flags = ["--local-steps", 1, "--worker-batch-size", 1, "--workers", 2, "--ps", 1, "--epochs", 12]
-    data = rig.folder / "few.npz"
+    data = quick_rig.folder / "few.npz"
     np.savez(data, x_train=[[0.5], [1.5]] * 500, y_train=[0, 1] * 500)
-    done = rig.tfrig("train", "--json", "--data", data, "--fail-on", "exchange-bound", *flags, status=1)
+    done = quick_rig.tfrig("train", "--json", "--data", data, "--fail-on", "exchange-bound", *flags, status=1)
     result = json.loads(done.stdout)
     assert result["status"] == "finished" and "exchange-bound on" in done.stderr
     assert [finding["code"] for finding in result["findings"]] == ["exchange-bound"]
@@ -125,26 +89,23 @@ def test_a_ps_short_of_cpu_is_the_bottleneck(docker_rig):
 
 
 @pytest.mark.parametrize(
-    ("symptom", "ps", "code", "role"),
+    ("symptom", "where", "code", "role", "words"),
     [
-        ("no_strategy", 1, "not-distributed", "trainer"),
-        ("serial_phase", 1, "serial-phase", "trainer"),
-        pytest.param("many_variables", 1, "slow-start", "trainer", marks=pytest.mark.long),
-        pytest.param("memory_growth", 1, "memory-growth", "trainer", marks=pytest.mark.long),
-        pytest.param("ps_imbalance", 2, "ps-imbalance", "ps", marks=pytest.mark.long),
+        ("no_strategy", "quick_rig", "not-distributed", "trainer", "the chief used"),
+        ("serial_phase", "quick_rig", "serial-phase", "trainer", "every 1."),
+        pytest.param("many_variables", "rig", "slow-start", "trainer", "variable creation", marks=pytest.mark.long),
+        pytest.param("memory_growth", "rig", "memory-growth", "trainer", "MiB a minute", marks=pytest.mark.long),
+        pytest.param("ps_imbalance", "docker_rig", "ps-imbalance", "ps", "of the traffic", marks=pytest.mark.long),
     ],
 )
-def test_a_scripts_fault_is_found_on_its_node(rig, symptom, ps, code, role):
-    if code == "ps-imbalance" and not rig.docker:
-        pytest.skip("needs Docker, for each node's traffic")
-    result = rig.cluster(ps=ps).run(SYMPTOMS, symptom).wait()
+def test_a_scripts_fault_is_found_on_its_node(request, symptom, where, code, role, words):
+    result = request.getfixturevalue(where).cluster(ps=1 + (role == "ps")).run(SYMPTOMS, symptom).wait()
     assert result.status == "finished"
     assert (code, names(result, role)[0]) in found(result)
     if code == "not-distributed":
         with pytest.raises(AssertionError, match="not distributed"):
             assert_balanced(result)
-    evidence = next(finding.evidence for finding in result.findings if finding.code == code)
-    assert {"serial-phase": "every 1.", "slow-start": "variable creation"}.get(code, "") in evidence
+    assert words in next(finding.evidence for finding in result.findings if finding.code == code)
 
 
 @pytest.mark.long

@@ -11,31 +11,44 @@ import pytest
 
 from rig import REPOSITORY
 from tfrig.common.job import TrainSettings
-from tfrig_trainer.examples import Examples
-from tfrig_trainer.layout import Layout
+from tfrig_trainer.exchange.layout import Layout
+from tfrig_trainer.model.examples import Examples
 
 
 def traced(model="mlp", tasks=1, compiled_steps=0):
-    from tfrig_trainer import models, step
+    from tfrig_trainer.exchange import step
+    from tfrig_trainer.model import built_in
 
     chance = np.random.default_rng(0)
     data = Examples(chance.integers(0, 256, (30, 28, 28), np.uint8), np.arange(30, dtype=np.int32) % 10, 1 / 255)
-    recipe = models.built_in_recipe(TrainSettings(model, learning_rate=0.05), data, data)
+    recipe = built_in.built_in_recipe(TrainSettings(model, learning_rate=0.05), data, data)
     layout = Layout(recipe.model.get_weights(), tasks)
     return recipe.model, layout, step.trace_step(recipe, layout, 4, compiled_steps)
 
 
+def test_a_forked_server_has_the_kernels_of_the_whole_package():
+    from tensorflow.python.framework.kernels import get_all_registered_kernels
+
+    listing = "from tensorflow.python.framework import kernels as k; ks = k.get_all_registered_kernels().kernel"
+    code = f"import tfrig_ps.preload, json; {listing}; print(json.dumps([x.op for x in ks]))"
+    forked = set(json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120).stdout))
+    whole = {kernel.op for kernel in get_all_registered_kernels().kernel}
+    assert "MatMul" in forked and whole - forked <= {"AudioMicrofrontend"}  # TensorFlow Lite's
+
+
 def test_for_a_gpu_worker_the_steps_and_the_model_are_placed_on_the_gpu():
-    from tfrig_trainer import graphs
+    from tfrig_trainer.exchange import parameter_server as graphs
 
     _, layout, step = traced()
-    graph = graphs.WorkerGraph(graphs.Names(layout, False), step, gpu=True).graph
+    graph = graphs.WorkerGraph(graphs.ShardOps(layout, False), step, gpu=True).graph
     variables = {
         (str(op.get_attr("dtype").name), op.device) for op in graph.get_operations() if op.name.startswith("local_")
     }
-    assert graph.get_operation_by_name("steps").device == graphs.WORKER_GPU
-    assert {device for dtype, device in variables if dtype == "float32"} == {graphs.WORKER_GPU}
-    assert {device for dtype, device in variables if dtype == "uint8"} == {graphs.WORKER_CPU}
+    assert graph.get_operation_by_name("steps").device == graphs.device(graphs.WORKER_JOB, kind="GPU")
+    assert {device for dtype, device in variables if dtype == "float32"} == {
+        graphs.device(graphs.WORKER_JOB, kind="GPU")
+    }
+    assert {device for dtype, device in variables if dtype == "uint8"} == {graphs.device(graphs.WORKER_JOB)}
 
 
 def test_compiled_steps_give_the_plain_ones_result_for_a_chunk_of_any_length():
@@ -54,30 +67,84 @@ def test_compiled_steps_give_the_plain_ones_result_for_a_chunk_of_any_length():
 
 
 @pytest.mark.parametrize(("sync", "tasks", "expected"), [(True, 1, 3), (True, 2, 5), (False, 1, 3), (False, 2, 5)])
-def test_in_a_stretch_little_but_the_weights_passes_between_a_worker_and_the_ps(sync, tasks, expected):
+def test_in_a_multi_chunk_call_little_but_the_weights_passes_between_a_worker_and_the_ps(sync, tasks, expected):
     """A pull and a push for each ps, and one scalar: whether to go on, or with which chunk."""
-    from tfrig_trainer import graphs, stretch_graph
+    from tfrig_trainer.exchange import multi_chunk_graph
+    from tfrig_trainer.exchange import parameter_server as graphs
 
     _, layout, step = traced(tasks=tasks)
-    graph = stretch_graph.StretchGraph(graphs.Names(layout, False), step, 2, sync, "own").graph
+    graph = multi_chunk_graph.MultiChunkGraph(graphs.ShardOps(layout, False), step, sync, 2, "own").graph
     in_loop = [op for op in graph.get_operations() if op._control_flow_context]
     edges = {
         (source.name, op.device)
         for op in in_loop
         for source in [*op.inputs, *op.control_inputs]
-        if source.device != op.device and graphs.WORKER_CPU in (source.device, op.device)
+        if source.device != op.device and graphs.device(graphs.WORKER_JOB) in (source.device, op.device)
     }
     assert len(edges) == expected, edges
 
 
-def test_a_forked_server_has_the_kernels_of_the_whole_package():
-    def kernels(module):
-        listing = "from tensorflow.python.framework import kernels as k; ks = k.get_all_registered_kernels().kernel"
-        code = f"import {module}, json; {listing}; print(json.dumps([x.op for x in ks]))"
-        return set(json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=120).stdout))
+def test_a_stale_change_cannot_push_a_moving_statistic_past_what_the_workers_saw():
+    """Two workers pull a variance of 1, and both find 0.02. It must neither overshoot nor lag behind."""
+    import tensorflow as tf
 
-    forked = kernels("tfrig_ps.preload")
-    assert "MatMul" in forked and kernels("tensorflow") - forked <= {"AudioMicrofrontend"}  # TensorFlow Lite's
+    from tfrig_trainer.exchange import parameter_server as graphs
+
+    shards = graphs.ShardOps(Layout([np.ones(2, np.float32)], 1, untrained=[0]), on_trainer=True)
+    shards.devices = ["/device:CPU:0"]
+    ps = graphs.PsGraph(shards)
+    with ps.graph.as_default(), tf.compat.v1.Session() as session:
+        session.run(ps.write, {ps.values[0][0]: [1, -np.inf]})  # the second as in a frozen mask
+        for key in range(2):
+            session.run(shards.changes.put(np.int64(key), [[0.02, -np.inf]]))
+            session.run(ps.commit, {ps.commits: [[key, 0.5]]})
+            assert session.run(ps.read)[0][0] == pytest.approx([0.02, -np.inf], abs=1e-6)
+
+
+def step_once(model, x, y, steps=1):
+    """The mean loss of each of some chunks of one step, all from the same weights, and the traced step."""
+    import tensorflow as tf
+
+    from tfrig_trainer.exchange.step import trace_step
+    from tfrig_trainer.model.recipe import Recipe
+
+    weights, data = model.get_weights(), Examples(np.float32(x), np.float32(y), 1)
+    layout = Layout(weights, 1, {i for i, weight in enumerate(model.weights) if not weight.trainable})
+    step = trace_step(Recipe(model, 1, None, False, data, None), layout, len(x) // steps)
+    for variable, array in step.data:
+        variable.assign(array)
+    pulled = [parts[0] for parts in layout.split(weights)]
+    chunks = np.split(np.arange(len(x), dtype=np.int32), steps)
+    return [float(step.function(c, tf.constant(0), tf.constant(0.0), *pulled)[0]) / len(c) for c in chunks], step
+
+
+@pytest.mark.parametrize("what", ["a trained weight", "a moving statistic", "nothing"])
+def test_weights_that_overflow_in_a_chunks_last_step_make_its_loss_nan(what):
+    import keras
+
+    normalise = [keras.layers.BatchNormalization()] * (what == "a moving statistic")
+    model = keras.Sequential([keras.Input((1,)), *normalise, keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(1e30 if what == "a trained weight" else 1e-30), "mse")
+    (loss,), _ = step_once(model, [[1e25], [-1e25]], [[1], [-1]])
+    assert loss == pytest.approx(1 if what == "nothing" else np.nan, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("logs", "losses", "names"),
+    [(None, [1, 9], ["loss"]), (["d_loss", "g_loss", "mae"], [2, 18], ["d_loss", "g_loss"]), (["mae"], [0, 0], [])],
+)
+def test_an_own_train_step_that_returns_running_means_gives_each_batchs_loss(logs, losses, names):
+    import keras
+
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            means = super().train_step(data)
+            return means if logs is None else dict.fromkeys(logs, means["loss"])
+
+    model = Own([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile("sgd", "mse")
+    seen, step = step_once(model, [[1], [1]], [[1], [3]], steps=2)
+    assert (seen, step.loss_names) == (losses, names)
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
@@ -94,10 +161,10 @@ def test_the_benchmarks_peers_train_the_built_in_model(name):
 def test_a_session_that_is_dropped_is_not_closed_on_that_thread(monkeypatch):
     import tensorflow as tf
 
-    from tfrig_trainer import sessions
+    from tfrig_trainer.exchange import sessions
 
     closed = []
     monkeypatch.setattr(tf.compat.v1.Session, "close", lambda session: closed.append(type(session)))
-    for kind in (tf.compat.v1.Session, sessions._Session):
+    for kind in (tf.compat.v1.Session, sessions.Session):
         kind(graph=tf.Graph())
     assert closed == [tf.compat.v1.Session]

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from rig import Rig
-from tfrig.lab import NAMES, run_lab
-from tfrig.local.runtime import can_isolate
+from tfrig.runtimes.local.isolation import can_isolate
+from tfrig.studies.lab import NAMES, run_lab
 
 
 @pytest.fixture
@@ -32,7 +32,8 @@ def test_the_labs_are_listed_with_their_questions(user):
     assert "placement" in user.tfrig("lab", "plaecment", status=2).stderr
 
 
-def test_placement_shows_every_op_on_one_node_and_then_a_replica_on_each(user):
+@pytest.mark.measures_load
+def test_placement_shows_every_op_on_one_node_and_then_a_replica_on_each(user, quick_rig):
     codes, read = run_small("placement", user.runs)
     alone, spread = read("master 0", "ops.json"), read("device setter", "ops.json")
     assert alone[0] > 0 and alone[1:] == [0, 0] and len(set(spread)) == 1
@@ -40,7 +41,7 @@ def test_placement_shows_every_op_on_one_node_and_then_a_replica_on_each(user):
     assert not {"not-distributed", "idle-worker"} & codes["device setter"]
 
 
-def test_variables_shows_ops_that_grow_with_the_count_and_then_do_not(user):
+def test_variables_shows_ops_that_grow_with_the_count_and_then_do_not(user, quick_rig):
     _, read = run_small("variables", user.runs)
     separate, packed = ({row["variables"]: row["ops"] for row in read(v, "times.json")} for v in ("separate", "packed"))
     assert separate[100] - separate[25] >= 5 * 75

@@ -9,12 +9,19 @@ import grpc
 import pytest
 
 from hosts import Hosts, can_make_hosts
-from rig import REPOSITORY, SCRIPTS, Rig, stretch_log
+from rig import REPOSITORY, SCRIPTS, Rig, multi_chunk_log
 from tfrig.common.errors import TfrigError
 from tfrig.common.spec import parse_spec
-from tfrig_trainer.probe import probe_cluster
+from tfrig_trainer.nodes.preflight import check_cluster
 
 TASKS = [("ps", 0), ("worker", 0), ("worker", 1)]
+PREFLIGHT = """
+import sys
+from tfrig.common.spec import parse_spec
+from tfrig_trainer.nodes import preflight
+preflight.LISTEN_SECONDS = 2
+preflight.check_cluster(parse_spec(sys.argv[1]).jobs)
+"""
 
 
 @pytest.fixture
@@ -36,10 +43,10 @@ def spec_of(hosts):
     return {"ps": [first], "worker": others}
 
 
-def refusal(trainer, hosts, spec, data):
-    return trainer.tfrig(
-        "train", "--data", data, "--cluster-spec", json.dumps(spec), prefix=hosts.here, status=1
-    ).stderr
+def refusal(hosts, spec):
+    """What the trainer's preflight says, without the seconds that a whole command takes."""
+    check = [*hosts.here, sys.executable, "-c", PREFLIGHT, json.dumps(spec)]
+    return subprocess.run(check, capture_output=True, text=True, timeout=120).stderr
 
 
 def test_servers_of_tfrig_serve_plain_clients_and_are_measured(trainer, hosts, small_data, tmp_path):
@@ -70,7 +77,7 @@ def test_servers_of_tfrig_serve_plain_clients_and_are_measured(trainer, hosts, s
     assert subprocess.run(client, capture_output=True, text=True, timeout=120).stdout == "42\n"
     assert [log.read_text().count("can run code") for log in logs] == [1, 1, 1]
 
-    said = refusal(trainer, hosts, spec | {"worker": spec["worker"][:1]}, small_data)
+    said = refusal(hosts, spec | {"worker": spec["worker"][:1]})
     assert f"ps 0 at {spec['ps'][0]} disagrees about the spec: its own has worker 1 at {spec['worker'][1]}" in said
 
 
@@ -87,21 +94,23 @@ def test_plain_servers_train_two_different_models_in_a_row(trainer, hosts, small
         workers = [node for node in result["nodes"] if node["role"] == "worker"]
         assert result["test_accuracy"] > 0.8 and result["findings"] == []
         assert [(bool(n["examples"]), n["cpu_seconds"], n["cpus"]) for n in workers] == [(True, None, None)] * 2
-    assert stretch_log(trainer.runs / "latest") == ["Stretches are ready for 2 workers."]
+    assert multi_chunk_log(trainer.runs / "latest") == ["Multi-chunk calls are ready for 2 workers."]
 
-    said = refusal(trainer, hosts, spec | {"worker": spec["worker"][::-1]}, small_data)
+    said = refusal(hosts, spec | {"worker": spec["worker"][::-1]})
     assert f"worker 0 at {spec['worker'][1]} disagrees about the spec: it was started as worker 1" in said
-    assert "its own has a worker 1" in refusal(trainer, hosts, spec | {"worker": spec["worker"][:1]}, small_data)
+    assert "its own has a worker 1" in refusal(hosts, spec | {"worker": spec["worker"][:1]})
 
 
 def test_each_kind_of_absent_task_is_told_apart(trainer, hosts, small_data, tmp_path):
     hosts.start(0, tmp_path / "web.log", "Serving", "-u", "-m", "http.server", "2500")()
     web, idle = spec_of(hosts)["ps"][0], spec_of(hosts)["worker"][0]
-    said = refusal(trainer, hosts, {"worker": [web, idle, "wroker.invalid:2500", "10.77.0.99:2500"]}, small_data)
+    said = refusal(hosts, {"worker": [web, idle, "wroker.invalid:2500", "10.77.0.99:2500"]})
     assert f"worker 0 at {web} is listening, but is no TensorFlow server" in said
     assert f"worker 1 at {idle} has no server" in said
     assert "worker 2 at wroker.invalid:2500 cannot be found" in said
     assert "worker 3 at 10.77.0.99:2500 cannot be reached" in said
+    flags = ["--data", small_data, "--cluster-spec", f"worker|{web}"]
+    assert "is no TensorFlow server" in trainer.tfrig("train", *flags, prefix=hosts.here, status=1).stderr
 
 
 def test_a_server_of_another_tensorflow_version_is_named(monkeypatch):
@@ -118,10 +127,12 @@ def test_a_server_of_another_tensorflow_version_is_named(monkeypatch):
         ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("tensorflow.WorkerService", handlers)]
     )
     port = server.add_insecure_port("127.0.0.1:0")
-    monkeypatch.setattr("tfrig_trainer.probe.dial", lambda *_, **__: (_ for _ in ()).throw(TfrigError("no agent")))
+    monkeypatch.setattr(
+        "tfrig_trainer.nodes.preflight.dial", lambda *_, **__: (_ for _ in ()).throw(TfrigError("no agent"))
+    )
     server.start()
     try:
         with pytest.raises(TfrigError, match=rf"worker 0 at 127.0.0.1:{port} runs TensorFlow 2.19.1, and this trainer"):
-            probe_cluster(parse_spec(f"worker|127.0.0.1:{port}").jobs)
+            check_cluster(parse_spec(f"worker|127.0.0.1:{port}").jobs)
     finally:
         server.stop(None)

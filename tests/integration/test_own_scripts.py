@@ -25,24 +25,24 @@ sys.exit(3)
 """
 
 
-def test_a_parameter_server_script_saves_from_two_ps_what_another_process_restores(rig):
+def test_a_parameter_server_script_saves_from_two_ps_what_another_process_restores(quick_rig):
     import tensorflow as tf
 
-    done = rig.tfrig("run", "--json", "--workers", 2, "--ps", 2, EXAMPLES / "parameter_server.py", "--", 6)
+    done = quick_rig.tfrig("run", "--json", "--workers", 2, "--ps", 2, EXAMPLES / "parameter_server.py", "--", 3)
     result = json.loads(done.stdout)
     assert re.search(r"trainer \| y = 3.00 x \+ 2.00", done.stderr)
     assert (result["script_exit_code"], result["findings"], result["test_accuracy"]) == (0, [], None)
-    saved = tf.train.load_checkpoint(str(rig.runs / "latest" / "line"))
+    saved = tf.train.load_checkpoint(str(quick_rig.runs / "latest" / "line"))
     assert saved.get_tensor("intercept/.ATTRIBUTES/VARIABLE_VALUE") == pytest.approx(2, abs=0.01)
     assert saved.get_tensor("slopes/.ATTRIBUTES/VARIABLE_VALUE")[0] == pytest.approx(3, abs=0.01)
-    assert not any(path.is_symlink() for path in (rig.runs / "latest").rglob("*"))
+    assert not any(path.is_symlink() for path in (quick_rig.runs / "latest").rglob("*"))
 
 
 @pytest.mark.parametrize("on", ["workers", pytest.param("chief", marks=pytest.mark.long)])
-def test_fit_under_a_strategy_is_explained_with_keras_3_and_works_with_keras_2(rig, on):
+def test_fit_under_a_strategy_is_explained_with_keras_3_and_works_with_keras_2(quick_rig, on):
     flags = ["run", "--on", on, "--workers", 2, "--ps", 2, "--timeout", 200, EXAMPLES / "keras_fit.py"]
-    assert "--keras 2" in rig.tfrig(*flags, status=1).stderr
-    losses = re.findall(r"\| final loss (\S+)", rig.tfrig(*flags, "--keras", 2).stdout)
+    assert "--keras 2" in quick_rig.tfrig(*flags, status=1).stderr
+    losses = re.findall(r"\| final loss (\S+)", quick_rig.tfrig(*flags, "--keras", 2).stdout)
     assert len(losses) == (2 if on == "workers" else 1) and max(map(float, losses)) < 0.01
 
 
@@ -113,6 +113,7 @@ def test_requirements_add_a_cached_layer_and_a_conflict_is_refused(rig, tmp_path
     assert "conflicts with the tensorflow 2.22" in rig.tfrig(*flags, status=2).stderr
 
 
+@pytest.mark.measures_load
 def test_another_repository_tests_its_script_with_the_fixture_and_only_the_wheel(needs_docker, install, tmp_path):
     shutil.copytree(EXAMPLES / "own_tests", tmp_path / "tests")
     shutil.copy(EXAMPLES / "parameter_server.py", tmp_path)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from rig import RELEASED
-from tfrig.common import checkpoint
+from counting import newest_checkpoint
+from rig import RELEASED, multi_chunk_log
 
 OWN = RELEASED / "seeded_model.py"
 #: The workers, the ps tasks and the settings.
@@ -16,24 +16,13 @@ RUNS = {
 }
 
 
-def train(rig, folder, name):
-    chance = np.random.RandomState(0)
-    x = chance.normal(size=(525, 12)).astype(np.float32)  # 420 to train on: the last round and its batch are short
-    np.savez(folder / "points.npz", x=x, y=(x @ chance.normal(size=(12, 3))).argmax(axis=1))
-    workers, ps, settings = RUNS[name]
-    settings = {
-        "data": folder / "points.npz",
-        "mode": "sync",
-        "seed": 5,
-        "epochs": 4,
-        "worker_batch_size": 32,
-    } | settings
-    run = rig.cluster(workers, ps).train(**settings)
-    assert run.wait().status == "finished", run.wait().error
-    return np.concatenate([w.ravel() for w in checkpoint.load_newest(run.folder / "checkpoints", pytest.fail).weights])
-
-
 @pytest.mark.parametrize("name", RUNS)
-def test_a_seeded_sync_run_gives_the_released_weights(rig, tmp_path, name):
+def test_a_seeded_sync_run_gives_the_released_weights(quick_rig, points, name):
+    workers, ps, settings = RUNS[name]
+    settings = {"data": points, "mode": "sync", "seed": 5, "epochs": 4, "worker_batch_size": 32} | settings
+    run = quick_rig.cluster(workers, ps).train(**settings)
+    assert run.wait().status == "finished", run.wait().error
+    assert bool(multi_chunk_log(run.folder)) == name.startswith("many")
+    weights = np.concatenate([weight.ravel() for weight in newest_checkpoint(run.folder).weights])
     with np.load(RELEASED / "weights.npz") as released:  # not bit for bit, since kernels differ between processors
-        np.testing.assert_allclose(train(rig, tmp_path, name), released[name], atol=2e-5)
+        np.testing.assert_allclose(weights, released[name], atol=2e-5)

@@ -1,14 +1,15 @@
 """What training produces, checked with plain Keras."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import pytest
 
-from rig import REPOSITORY, stretch_log
-from tfrig.common import checkpoint
-from tfrig_trainer.ledger import permutation
+from counting import newest_checkpoint
+from rig import ENDLESS, REPOSITORY, SCRIPTS, eventually, multi_chunk_log
+from tfrig_trainer.train.ledger import permutation
 
 #: The least test accuracy with default settings. The sample has a fifteenth of the digits to learn from.
 FLOORS = {
@@ -24,9 +25,9 @@ def load_model(folder):
 
 
 @pytest.mark.parametrize("model", ["softmax", "mlp", pytest.param("cnn", marks=pytest.mark.long)])
-def test_defaults_reach_their_accuracy_and_the_saved_model_scores_the_same(rig, mnist, model):
-    done = rig.tfrig("train", "--json", "--model", model, "--mode", "sync", "--workers", 2, "--ps", 1)
-    result, folder = json.loads(done.stdout), rig.runs / "latest"
+def test_defaults_reach_their_accuracy_and_the_saved_model_scores_the_same(quick_rig, mnist, model):
+    done = quick_rig.tfrig("train", "--json", "--model", model, "--mode", "sync", "--workers", 2, "--ps", 1)
+    result, folder = json.loads(done.stdout), quick_rig.runs / "latest"
     assert result == json.loads((folder / "result.json").read_text())
     assert (result["format"], result["status"], result["dataset"]) == (1, "finished", mnist.name)
     assert result["test_accuracy"] >= FLOORS[mnist.name][model]
@@ -47,23 +48,28 @@ def test_mlp_keeps_its_accuracy_with_other_worker_counts(rig, mnist, workers, mo
 
 
 @pytest.mark.long
-def test_sync_with_one_seed_gives_the_same_weights_with_dropout_too(rig, small_data):
+def test_sync_with_one_seed_gives_the_same_weights_with_dropout_too(quick_rig, small_data):
     def weights(seed):
-        return rig.cluster().train(model="cnn", data=small_data, mode="sync", epochs=2, seed=seed).wait().weights_sha256
+        return (
+            quick_rig.cluster()
+            .train(model="cnn", data=small_data, mode="sync", epochs=2, seed=seed)
+            .wait()
+            .weights_sha256
+        )
 
     first = weights(7)
     assert first is not None and weights(7) == first
 
 
-def test_sync_with_one_local_step_matches_one_process_on_the_same_batches(rig, small_data):
+def test_sync_with_one_local_step_matches_one_process_on_the_same_batches(quick_rig, small_data):
     import keras
 
     epochs, rate, seed, joint_batch = 2, 0.1, 3, 2 * 32
-    run = rig.cluster(workers=2, ps=2).train(
+    run = quick_rig.cluster(workers=2, ps=2).train(
         data=small_data, mode="sync", local_steps=1, epochs=epochs, learning_rate=rate, seed=seed, worker_batch_size=32
     )
     assert run.wait().status == "finished"
-    assert stretch_log(run.folder) == ["Stretches are ready for 2 workers."]
+    assert multi_chunk_log(run.folder) == ["Multi-chunk calls are ready for 2 workers."]
 
     with np.load(small_data) as data:
         x, y = data["x_train"] / np.float32(255), data["y_train"]
@@ -83,30 +89,46 @@ def test_sync_with_one_local_step_matches_one_process_on_the_same_batches(rig, s
 
 
 @pytest.mark.parametrize("mode", ["async", pytest.param("sync", marks=pytest.mark.long)])
-def test_stretches_train_batch_norm_dropout_and_adam_with_no_ps(rig, small_data, mode):
-    run = rig.cluster(ps=0).train(model=REPOSITORY / "examples/model.py", data=small_data, mode=mode, local_steps=2)
+def test_multi_chunk_calls_train_batch_norm_dropout_and_adam_with_no_ps(quick_rig, small_data, mode):
+    run = quick_rig.cluster(ps=0).train(
+        model=REPOSITORY / "examples/model.py", data=small_data, mode=mode, local_steps=2
+    )
     assert run.wait().test_accuracy > 0.83
-    assert stretch_log(run.folder) == ["Stretches are ready for 2 workers."]
+    assert multi_chunk_log(run.folder) == ["Multi-chunk calls are ready for 2 workers."]
 
 
 @pytest.mark.long
-def test_in_sync_stretches_workers_take_turns_at_rounds_too_small_for_all(rig, small_data):
-    run = rig.cluster().train(data=small_data, mode="sync", local_steps=1, worker_batch_size=2000, epochs=4)
+def test_in_sync_multi_chunk_calls_workers_take_turns_at_rounds_too_small_for_all(quick_rig, small_data):
+    run = quick_rig.cluster().train(data=small_data, mode="sync", local_steps=1, worker_batch_size=2000, epochs=4)
     assert [node.examples for node in run.wait().nodes if node.role == "worker"] == [2002, 2002]
 
 
-def test_a_loss_that_becomes_nan_stops_the_run_and_leaves_a_good_checkpoint(rig, small_data):
-    done = rig.tfrig("train", "--json", "--data", small_data, "--learning-rate", 1e30, "--epochs", 1000, status=1)
-    result = json.loads(done.stdout)
-    assert "NaN" in done.stderr and "--learning-rate" in done.stderr
-    assert (result["status"], result["test_accuracy"]) == ("failed", None)
-    assert (result["examples"] or 0) < 10_000
-    kept = checkpoint.load_newest(rig.runs / "latest" / "checkpoints", pytest.fail)
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("nan", r"became NaN or infinite in epoch \d+.*--learning-rate"),
+        ("error", r"The training step failed on \S*worker.\d: .*Is a directory"),
+    ],
+)
+def test_a_model_that_goes_wrong_late_stops_the_run_at_once_and_leaves_a_good_checkpoint(quick_rig, fault, words):
+    """The error is a FailedPrecondition, which a lost node can cause too."""
+    volume = quick_rig.folder / f"switch-{fault}"
+    volume.mkdir()
+    with quick_rig.cluster().train(model=SCRIPTS / "switched_model.py", data=volume, epochs=ENDLESS) as run:
+        run.wait_until_busy()
+        if fault == "nan":
+            eventually(lambda: len(list((run.folder / "checkpoints").glob("[0-9]*"))) > 1, "a second checkpoint")
+        (volume / fault).mkdir()
+        result = run.wait(120)
+    assert (result.status, result.test_accuracy, result.events) == ("failed", None, [])
+    assert re.search(words, result.error), result.error
+    kept = newest_checkpoint(run.folder)
     assert all(np.isfinite(weight).all() for weight in kept.weights)
+    assert kept.header.examples > 0 or fault == "error"
 
 
-def test_a_worker_without_the_gpu_that_it_should_have_stops_the_run(rig, small_data, monkeypatch):
-    from tfrig import training
+def test_a_worker_without_the_gpu_that_it_should_have_stops_the_run(quick_rig, small_data, monkeypatch):
+    from tfrig.plan import training
 
     lay_out = training.TrainingPlan.lay_out
 
@@ -115,7 +137,7 @@ def test_a_worker_without_the_gpu_that_it_should_have_stops_the_run(rig, small_d
         job.nodes.gpus = True
 
     monkeypatch.setattr(training.TrainingPlan, "lay_out", claim_gpus)
-    result = rig.cluster().train(data=small_data).wait()
+    result = quick_rig.cluster().train(data=small_data).wait()
     assert (result.status, result.examples) == ("failed", None)
     assert "its TensorFlow does not see one" in result.error
 
@@ -129,8 +151,8 @@ def test_on_a_gpu_each_worker_uses_it_and_the_ps_does_not(own_rig):
     assert {n.role for n in result.nodes if any(sample[-1] for sample in samples[n.name])} == {"worker"}
 
 
-def test_a_run_that_the_first_release_stored_trains_on(rig):
+def test_a_run_that_the_first_release_stored_trains_on(quick_rig):
     stored = REPOSITORY / "tests" / "stored" / "format-1"
-    result = rig.cluster().train(resume=stored / "run", data=stored / "points.npz", epochs=5).wait()
+    result = quick_rig.cluster().train(resume=stored / "run", data=stored / "points.npz", epochs=5).wait()
     assert (result.status, result.config["resumed_examples"], result.examples) == ("finished", 900, 600)
     assert result.test_accuracy > 0.85

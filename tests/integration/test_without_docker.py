@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,7 @@ import pytest
 
 from rig import ENDLESS, Rig, eventually, kernel_cpus
 from tfrig.common.errors import TfrigError
-from tfrig.local.runtime import can_isolate
+from tfrig.runtimes.local.isolation import can_isolate
 
 pytestmark = pytest.mark.skipif(not can_isolate(), reason="needs user namespaces")
 
@@ -31,15 +32,20 @@ def test_with_no_engine_train_says_why_and_runs_local_processes(rig, small_data)
     workers = [node for node in result["nodes"] if node["role"] == "worker"]
     assert [(n["examples"] > 0, n["cpu_seconds"] > 0, n["rx_bytes"]) for n in workers] == [(True, True, None)] * 2
     for command in ("up", "status", "logs", "down"):
-        assert "needs Docker" in rig.tfrig(command, status=1).stderr
+        with pytest.raises(TfrigError, match="needs Docker"):
+            getattr(rig.cluster(), command)()
 
 
 def test_nodes_are_pinned_and_isolated_and_none_outlives_a_killed_command(rig):
-    command = rig.spawn("train", "--epochs", ENDLESS)
+    command = subprocess.Popen(rig.command("train", "--epochs", ENDLESS), cwd=rig.folder, stderr=subprocess.PIPE)
+    # The supervisor, the trainer, and each agent with its resource tracker, its helper and its server.
+    eventually(lambda: len(psutil.Process(command.pid).children(recursive=True)) >= 2 + 3 * 4, "the servers to start")
     processes = psutil.Process(command.pid).children(recursive=True)
-    agents = [process for process in processes if "tfrig_ps" in process.cmdline()]
+    agents = [process for process in processes[0].children() if "tfrig_ps" in process.cmdline()]
     network = Path("/proc/self/ns/net").readlink()
-    assert len(agents) == 3 and all(Path(f"/proc/{p.pid}/ns/net").readlink() != network for p in processes)
+    assert len(agents) == 3 and all(
+        Path(f"/proc/{p.pid}/ns/net").readlink() != network for p in [processes[0], *processes[0].children()]
+    )
     if len(os.sched_getaffinity(0)) > 1:
         assert all(len(kernel_cpus(agent.pid)) < len(os.sched_getaffinity(0)) for agent in agents[1:])
     command.kill()
@@ -48,6 +54,6 @@ def test_nodes_are_pinned_and_isolated_and_none_outlives_a_killed_command(rig):
 
 
 def test_without_a_private_network_only_an_explicit_request_runs(rig, small_data, monkeypatch):
-    monkeypatch.setattr("tfrig.local.runtime.can_isolate", lambda: False)
+    monkeypatch.setattr("tfrig.runtimes.local.isolation.can_isolate", lambda: False)
     with pytest.raises(TfrigError, match="TFRIG_RUNTIME=local"):
         rig.cluster().train(data=small_data)

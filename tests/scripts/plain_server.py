@@ -1,10 +1,12 @@
-"""A TensorFlow server that knows nothing of tfrig. Arguments: the cluster as JSON, the job and the index."""
+"""A TensorFlow server with no agent and none of tfrig's settings. Arguments: the cluster as JSON, job and index."""
 
 import json
 import sys
 
-import tensorflow as tf
+import tfrig_ps.preload  # noqa: F401  (only to import in a second what `import tensorflow` does in many)
 
-server = tf.distribute.Server(tf.train.ClusterSpec(json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[3]))
+from tensorflow.python.training.server_lib import ClusterSpec, Server  # isort: skip
+
+server = Server(ClusterSpec(json.loads(sys.argv[1])), sys.argv[2], int(sys.argv[3]))
 print("is ready", flush=True)
 server.join()

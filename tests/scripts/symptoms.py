@@ -42,7 +42,7 @@ def product():
 
 def no_strategy():
     session, work = tf.Session(), product()
-    for_seconds(3, lambda: session.run(work))
+    for_seconds(4, lambda: session.run(work))
 
 
 def serial_phase():

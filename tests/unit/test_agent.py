@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import psutil
 import pytest
 
-from tfrig.common.protocol import Launch, Report, Request
+from tfrig.common.protocol import AgentStatus, Launch, Request
 from tfrig_ps import agent, nvml
 from tfrig_ps.agent import Agent, visible_gpus
 from tfrig_ps.api import AgentServer
@@ -49,10 +49,10 @@ class Node:
     def ask(self, path, run_id="first", launch=None):
         status, text = self.post(path, run_id, launch)
         assert status == 200, text
-        return Report.model_validate_json(text)
+        return AgentStatus.model_validate_json(text)
 
     def health(self):
-        return Report.model_validate_json(self.send("/health")[1])
+        return AgentStatus.model_validate_json(self.send("/health")[1])
 
     def launch(self, code, **fields):
         self.ask("/lease")
@@ -144,6 +144,16 @@ def test_a_process_sees_exactly_its_own_gpu_and_none_without_a_slot(node, monkey
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
     assert node.launch("import os; print(os.environ['CUDA_VISIBLE_DEVICES'])", **fields).gpu == gpu
     assert node.line() == seen
+
+
+def test_a_process_waits_while_its_output_is_not_taken_and_ends_only_with_its_last_line(node):
+    node.launch("print('\\n'.join(map(str, range(400_000))))")
+    request = Request(run_id="first", takes_output=False).model_dump_json().encode()
+    time.sleep(0.3)  # long enough to print it all, were it not held up
+    assert node.health().exit_code is None and '"lines":[]' in node.send("/poll", request)[1]
+    lines = []
+    wait_for(lambda: (status := node.ask("/poll"), lines.extend(status.lines)) and status.exit_code == 0)
+    assert lines == list(map(str, range(400_000)))
 
 
 def test_a_bad_request_is_refused_and_the_node_goes_on(node, tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from tfrig.balance import assert_balanced, busy_workers
+from tfrig.api.balance import assert_balanced, busy_workers
 from tfrig.common.job import Live
 from tfrig.common.record import NodeResult, Result
 from tfrig.common.timeline import Sample

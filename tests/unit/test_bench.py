@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from tfrig.bench import contenders as who
-from tfrig.bench import results
-from tfrig.bench.plot import plot
-from tfrig.bench.results import Benchmark, Row, Spread
+from tfrig.studies.bench import contenders as who
+from tfrig.studies.bench import results
+from tfrig.studies.bench.plot import plot
+from tfrig.studies.bench.results import Benchmark, Row, Spread
 
 
 def row(name, rates, seconds=()):

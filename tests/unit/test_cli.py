@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from tfrig import __version__
+from tfrig import Cluster, TfrigError, __version__
 from tfrig.cli import main
 
 NO_ENGINE = "The Docker engine is not running"
@@ -16,6 +16,13 @@ NO_ENGINE = "The Docker engine is not running"
 def no_engine(tmp_path, monkeypatch):
     """An empty folder and cache, a little data, and an engine's socket that does not exist."""
     np.savez(tmp_path / "data.npz", x=np.arange(80, dtype=np.uint8).reshape(20, 4), y=np.arange(20) % 2)
+    (tmp_path / "caf\udce9").mkdir()
+    for name, text in {
+        "broken.py": "def build_model(:",
+        "empty.py": "",
+        "caf\udce9/model.py": "build_model = 1",
+    }.items():
+        (tmp_path / name).write_text(text)
     for name in [name for name in os.environ if name.startswith(("TFRIG_", "DOCKER_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/missing.sock")
@@ -70,11 +77,52 @@ def assert_one_message(outcome, expected_status, words):
         ("status -p Bad/Name", "'Bad/Name' cannot name a project"),
         ("-p Bad/Name down", "'Bad/Name' cannot name a project"),
         ("train --resume latest", "no saved run latest"),
+        *((f"train {flag}=", f"{flag} is empty") for flag in ("--resume", "--data", "--model", "--cluster-spec")),
+        ("run data.npz --requirements=", "--requirements is empty"),
+        ("down --project-name=", "-p is empty"),
+        ("up --file=", "-f is empty"),
+        ("train --model empty.py", "no build_model"),
+        ("train --model caf\udce9/model.py", r"caf\xe9/model.py is not UTF-8"),
+        ("run caf\udce9/model.py", r"caf\xe9/model.py is not UTF-8"),
+        ("run empty.py -- caf\udce9", r"caf\xe9 is not UTF-8"),
+        ("run empty.py -v caf\udce9", r"caf\xe9 is not UTF-8"),
+        ("run empty.py -e WORD=caf\udce9", "WORD is not UTF-8"),
     ],
 )
 def test_bad_input_gets_one_message_and_status_2_before_the_engine_is_asked(tfrig, tmp_path, command, words):
     assert_one_message(tfrig(command), 2, words)
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("digits", [400, 5000])
+@pytest.mark.parametrize("sign", ["", "-"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"train --{flag}" for flag in ("epochs", "worker-batch-size", "local-steps", "seed", "learning-rate")),
+        *(f"up --{flag}" for flag in ("workers", "ps", "cpuset-cpus")),
+        *(f"run empty.py --{flag}" for flag in ("keras", "timeout")),
+        "server --cluster_spec=worker|a:1 --job_name=worker --task_id",
+    ],
+)
+def test_an_enormous_number_is_refused(tfrig, command, sign, digits):
+    assert tfrig(f"{command}={sign}{'9' * digits}")[:2] == (2, "")
+
+
+@pytest.mark.parametrize("keyword", ["epochs", "seed", "local_steps", "learning_rate"])
+def test_the_api_refuses_a_number_too_long_to_print(keyword):
+    with pytest.raises(TfrigError, match="is a number of over 20 digits"):
+        Cluster().train(**{keyword: 10**5000})
+
+
+def test_a_model_file_that_is_not_python_is_refused_with_its_line(tfrig):
+    status, _, errors = tfrig("train --model broken.py")
+    assert status == 2 and "line 1" in errors
+
+
+def test_a_folder_whose_name_is_not_utf8_is_refused_for_runs(tfrig, monkeypatch):
+    monkeypatch.chdir("caf\udce9")
+    assert_one_message(tfrig("train"), 2, r"caf\xe9/runs is not UTF-8")
 
 
 @pytest.mark.parametrize(("command", "words"), [("train --epochs many", "--epochs"), ("trian", "trian")])
@@ -99,6 +147,6 @@ def test_the_real_program_prints_no_traceback(command, status, words):
     assert_one_message(python("-m", "tfrig", *command.split()), status, words)
 
 
-def test_the_command_imports_no_tensorflow():
-    code = "import sys, tfrig.cli; print([name for name in ('tensorflow', 'keras', 'tf_keras') if name in sys.modules])"
+def test_the_command_imports_neither_tensorflow_nor_what_only_studies_need():
+    code = "import sys, tfrig.cli; print([n for n in ('tensorflow', 'keras', 'tfrig.studies') if n in sys.modules])"
     assert python("-c", code) == (0, "[]\n", "")

@@ -1,7 +1,7 @@
 import pytest
 
 from tfrig.common.errors import InputError
-from tfrig.compose_file import PACKAGED, SIZE_LIMIT_BYTES, find_compose_file, read_compose_file
+from tfrig.plan.compose_file import PACKAGED, SIZE_LIMIT_BYTES, find_compose_file, read_compose_file
 
 OURS = """\
 services:
@@ -34,6 +34,11 @@ def test_the_scales_are_read_whatever_editor_saved_the_file(read, encoding, newl
 def test_a_scale_that_is_no_plain_number_of_workers_is_refused(read, scale):
     with pytest.raises(InputError, match=r"mine\.yaml gives worker the scale .* 1 or more"):
         read(OURS.replace("scale: 3", f"scale: {scale}"))
+
+
+def test_an_enormous_scale_is_refused(read):
+    with pytest.raises(InputError, match="over 20 digits"):
+        read(OURS.replace("scale: 3", f"scale: {'9' * 400}"))
 
 
 def test_the_ps_may_be_scaled_to_zero(read):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tfrig.common.cpuset import format_cpus
 from tfrig.common.errors import InputError
 from tfrig.common.topology import Cpu
-from tfrig.cpu_plan import CpuPlan, allowed_cpus, describe_sharing, plan_cpus
+from tfrig.plan.cpus import CpuPlan, allowed_cpus, describe_sharing, plan_cpus
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100)
 

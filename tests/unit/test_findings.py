@@ -9,7 +9,7 @@ import pytest
 from tfrig.common.record import Event, NodeResult, Result
 from tfrig.common.timeline import COUNTERS, Bounded, Sample, Timeline, WorkerTime
 from tfrig.findings import RULES, find
-from tfrig_trainer.node_history import SAMPLES_KEPT
+from tfrig_trainer.record.history import SAMPLES_KEPT
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -2,7 +2,7 @@ import pynvml
 import pytest
 
 from tfrig.common.errors import InputError, TfrigError
-from tfrig.gpus import Gpu, list_gpus, select_gpus
+from tfrig.plan.gpus import Gpu, list_gpus, select_gpus
 
 GPUS = [Gpu(n, f"GPU-{uuid}", "Stand-in") for n, uuid in enumerate(["aa11", "aa22", "bb33", "cc44"])]
 CUDA = "CUDA_VISIBLE_DEVICES"

@@ -1,7 +1,7 @@
 import pytest
 
 from tfrig.common.job import Script
-from tfrig_trainer.hints import explain_failure
+from tfrig_trainer.scripts.hints import explain_failure
 
 TRACEBACK = "Traceback (most recent call last):\n"
 IN_FIT = '    model.fit(data)\n  File "/site-packages/keras/src/utils/traceback_utils.py", line 1\nValueError: '

@@ -9,11 +9,10 @@ from types import SimpleNamespace
 import docker
 import pytest
 
-from tfrig import wheels
-from tfrig.common.errors import InputError, TfrigError
-from tfrig.containers import base_image, images
-from tfrig.containers.base_image import BOOTSTRAPPED, OFFICIAL, NoBaseImage, find_base
-from tfrig.containers.images import ensure_images
+from tfrig.common.errors import InputError, TfrigError, Unavailable
+from tfrig.images import base, build, wheels
+from tfrig.images.base import BOOTSTRAPPED, OFFICIAL, find_base
+from tfrig.images.build import ensure_images
 
 WHEEL_STAGE_OUTPUT = """Step 1/5 : ARG BASE_IMAGE=base
 Step 2/5 : FROM ${BASE_IMAGE} AS wheels
@@ -79,10 +78,10 @@ def sources(monkeypatch, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / f"{name}.py").touch(mode=0o600)
     (tmp_path / "a.whl").touch(mode=0o600)
-    packages = {name: tmp_path / name for name in images.source_packages()}
-    monkeypatch.setattr(images, "source_packages", lambda: packages)
-    monkeypatch.setattr(images, "_platform_of", lambda *_: None)
-    monkeypatch.setattr(images, "download_wheels", lambda *_: [tmp_path / "a.whl"])
+    packages = {name: tmp_path / name for name in build.source_packages()}
+    monkeypatch.setattr(build, "source_packages", lambda: packages)
+    monkeypatch.setattr(build, "_platform_of", lambda *_: None)
+    monkeypatch.setattr(build, "download_wheels", lambda *_: [tmp_path / "a.whl"])
     return tmp_path
 
 
@@ -107,24 +106,24 @@ def test_a_chosen_base_wins_and_is_pulled_only_when_absent(monkeypatch, held, pu
 def test_a_failed_pull_is_one_line_that_names_the_make_target():
     engine = Engine()
     engine.pull_events = [{"error": "no such\nhost"}]
-    with pytest.raises(NoBaseImage, match=r"^Could not pull .*no such host.*`make base-image`\.$"):
+    with pytest.raises(Unavailable, match=r"^Could not pull .*no such host.*`make base-image`\.$"):
         find_base(engine)
 
 
 def test_a_pull_that_hangs_ends_at_its_deadline(monkeypatch):
-    monkeypatch.setattr(base_image, "PULL_TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr(base, "PULL_TIMEOUT_SECONDS", 0.01)
     engine, release = Engine(), threading.Event()
     engine.pull_events = iter(lambda: release.wait(5), True)
-    with pytest.raises(NoBaseImage, match=r"not done after 0\.01 s"):
+    with pytest.raises(Unavailable, match=r"not done after 0\.01 s"):
         find_base(engine)
     release.set()
 
 
 def test_bootstrapping_needs_mmdebstrap_only_when_the_base_is_absent(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    base_image.bootstrap(Engine(BOOTSTRAPPED))
+    base.bootstrap(Engine(BOOTSTRAPPED))
     with pytest.raises(TfrigError, match="apt-get install mmdebstrap"):
-        base_image.bootstrap(Engine())
+        base.bootstrap(Engine())
 
 
 def test_a_warm_call_builds_and_prints_nothing(sources, capsys):

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfrig.common.checkpoint import Position
-from tfrig_trainer.ledger import MAX_AUTO_STEPS, Ledger, auto_local_steps, permutation
+from tfrig_trainer.train.ledger import MAX_AUTO_STEPS, Ledger, auto_local_steps, permutation
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 jobs = st.tuples(st.integers(1, 150), st.integers(1, 3), st.integers(1, 40))  # examples, epochs, batch size

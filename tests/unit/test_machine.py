@@ -1,6 +1,6 @@
 import pytest
 
-from tfrig.containers.machine import container_user
+from tfrig.runtimes.docker.machine import container_user
 
 ROOTFUL = {"SecurityOptions": ["name=seccomp,profile=default"]}
 ROOTLESS = {"SecurityOptions": ["name=seccomp,profile=default", "name=rootless"]}

@@ -2,7 +2,7 @@ import pytest
 
 from tfrig.common.errors import InputError, TfrigError
 from tfrig.common.folder import RunFolder
-from tfrig.project import Project
+from tfrig.host.project import Project
 
 
 @pytest.fixture(autouse=True)

@@ -11,14 +11,13 @@ import typer
 
 import tfrig
 from rig import REPOSITORY
-from tfrig.bench.results import Benchmark
+from tfrig.api import ClusterStatus, Comparison
 from tfrig.cli import app
-from tfrig.cli.view_commands import Comparison
 from tfrig.common.checkpoint import Header
 from tfrig.common.timeline import Timeline
-from tfrig.containers.status import ClusterStatus
 from tfrig.findings import RULES
-from tfrig.lab import NAMES, Outcome
+from tfrig.studies.bench.results import Benchmark
+from tfrig.studies.lab import NAMES, LabResult
 
 RELEASED = json.loads((REPOSITORY / "tests" / "released" / "surface.json").read_text())
 DOCUMENTS = {
@@ -27,7 +26,7 @@ DOCUMENTS = {
     "checkpoint header": Header,
     "status": ClusterStatus,
     "report of two": Comparison,
-    "lab": Outcome,
+    "lab": LabResult,
     "bench": Benchmark,
 }
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tfrig.common.errors import InputError
-from tfrig.requirements import beyond_the_lock, read_lines
+from tfrig.images.requirements import beyond_the_lock, read_lines
 
 PINNED = {"tensorflow": "2.22.0", "tf-keras": "2.22.0", "requests": "2.32.0"}
 

@@ -3,7 +3,7 @@ import pytest
 from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder, write_json
 from tfrig.common.record import Event, Result
-from tfrig.runs import add_note, create_run, find_run, mark_latest, name_run, read_document
+from tfrig.runs.folders import add_note, create_run, find_run, mark_latest, name_run, read_document
 
 
 def saved_run(runs, name):

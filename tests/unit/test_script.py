@@ -8,8 +8,8 @@ from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import Job, Nodes
 from tfrig.common.record import Result
-from tfrig.runtime import Mount
-from tfrig.script import ScriptPlan, parse_variable, parse_volume
+from tfrig.plan.needs import Mount
+from tfrig.plan.script import ScriptPlan, parse_variable, parse_volume
 
 
 @pytest.fixture

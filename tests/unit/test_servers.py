@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from tfrig.common.job import Address
-from tfrig_trainer.servers import Servers, next_gpu_slot
+from tfrig_trainer.nodes.servers import Servers, next_gpu_slot
 
 
 class Node:

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from tfrig.compose_file import PACKAGED, read_compose_file
+from tfrig.plan.compose_file import PACKAGED, read_compose_file
 
 DOCUMENT = yaml.safe_load(PACKAGED.read_bytes())
 SERVICES = DOCUMENT["services"]

@@ -1,17 +1,26 @@
 """Runs that a release stored keep opening. tests/stored is never rewritten: a new format adds a folder."""
 
+import functools
 import hashlib
 import json
+import operator
+import os
 import shutil
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from tfrig.api import report
 from tfrig.common import checkpoint
+from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder
 from tfrig.common.record import FORMAT
-from tfrig.explain import explain, write_report
-from tfrig.training import plan_training
+from tfrig.plan.training import plan_training
+from tfrig.report import rows
+from tfrig.report.summary import comparison, summary
+from tfrig.runs.explain import explain, write_report
 
 STORED = Path(__file__).parent.parent / "stored"
 
@@ -47,3 +56,45 @@ def test_a_stored_checkpoint_has_the_runs_weights_and_can_be_resumed(stored):
     assert (saved.header.examples, saved.header.position.next_epoch, len(saved.optimizers)) == (900, 3, 2)
     plan = plan_training({"data": str(stored.path.parent / "points.npz"), "epochs": 5}, stored)
     assert (plan.settings.model, plan.settings.mode, plan.settings.epochs) == ("softmax", "sync", 5)
+
+
+def places(document, path=()):
+    """The path to each value, through the first and the last item of each list."""
+    keys = (
+        document
+        if isinstance(document, dict)
+        else {0, len(document) - 1}
+        if document and isinstance(document, list)
+        else ()
+    )
+    for key in keys:
+        yield (*path, key)
+        yield from places(document[key], (*path, key))
+
+
+@pytest.mark.parametrize("value", [None, 0, -1, 10**400, float("nan"), "text"], ids=lambda value: str(value)[:5])
+def test_any_figure_of_a_result_may_be_missing_or_wrong_without_a_traceback(stored, value):
+    original, readable = stored.result.read_text(), 0
+    for *outer, key in places(json.loads(original)):
+        document = json.loads(original)
+        functools.reduce(operator.getitem, outer, document)[key] = value
+        stored.result.write_text(json.dumps(document))
+        with suppress(InputError):
+            result, _ = explain(stored)
+            assert summary(result) and comparison([("a", result)])
+            for table in (rows.key_figures, rows.share_rows, rows.ps_rows):
+                table(result)
+            readable += 1
+    assert (readable > 0) == (value is None or isinstance(value, str) or abs(value) <= 1)
+
+
+def test_a_data_file_named_in_latin_1_is_found_again_on_resuming(stored):
+    data = (stored.path.parent / "points.npz").rename(stored.path.parent / os.fsdecode(b"caf\xe9.npz"))
+    plan = plan_training({"data": str(data), "epochs": 5}, stored)
+    saved = plan.start.header.model_copy(update={"settings": plan.settings})
+    checkpoint.save(stored.checkpoints, replace(plan.start, header=saved))
+    assert plan_training({}, stored).dataset.name == r"caf\xe9.npz"
+
+
+def test_two_runs_are_compared(stored):
+    assert [result.examples for result in report(stored.path.parent, ["run", "run"]).runs] == [900, 900]

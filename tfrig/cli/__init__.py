@@ -11,8 +11,8 @@ from tfrig import __version__
 from tfrig.cli import cluster_commands, run_commands, study_commands, view_commands
 from tfrig.cli.options import File, ProjectName
 from tfrig.common.errors import TfrigError
-from tfrig.console import say
-from tfrig.containers.base_image import ENGINE_ERRORS
+from tfrig.common.streams import forgive_output_errors
+from tfrig.host.console import say
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 COMMANDS = (
@@ -58,14 +58,23 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a script may print what this terminal cannot show
+    output = forgive_output_errors()
+    status = _run_command()
+    output.flush()
+    if output.error and not isinstance(output.error, BrokenPipeError):  # a reader such as `head` has seen enough
+        say(f"Part of the standard output could not be written: {output.error.strerror}.")
+        status = status or 1
+    sys.exit(status)
+
+
+def _run_command() -> int | str | None:
     try:
         app(prog_name="tfrig")
+    except SystemExit as end:
+        return end.code
     except TfrigError as error:
         say(str(error))
-        sys.exit(error.exit_status)
-    except ENGINE_ERRORS as error:
-        say(f"The Docker engine failed: {getattr(error, 'explanation', None) or error}. Check `docker info`.")
-        sys.exit(1)
+        return error.exit_status
     except OSError as error:
         say(f"{error.filename or 'tfrig'}: {error.strerror or error}. Check its permissions and the free space.")
-        sys.exit(1)
+    return 1

@@ -4,13 +4,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from tfrig.api import Cluster, ClusterStatus, serve
 from tfrig.cli.options import Cpus, File, Gpus, Json, ProjectName, Ps, Workers, json_output
-from tfrig.cluster import Cluster
 from tfrig.common.cpuset import format_cpus
-from tfrig.containers.faults import apply_fault
-from tfrig.containers.status import ClusterStatus, read_status
-from tfrig.remote import serve
-from tfrig.tables import UNKNOWN, table
+from tfrig.host.text import UNKNOWN, table
 
 
 def up(
@@ -24,13 +21,13 @@ def up(
     """Build, start and pin the nodes, and wait until each answers."""
     cluster = Cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
     cluster.up()
-    print(_status_text(read_status(cluster._stack())))
+    print(_status_text(cluster.status()))
 
 
 def status(json: Json = False, project: ProjectName = None, file: File = None) -> None:
     """Show each node's role, target, CPUs, GPU and health."""
     with json_output(json) as emit:
-        state = read_status(Cluster(project, file=file)._stack())
+        state = Cluster(project, file=file).status()
         emit(state)
         if not json:
             print(_status_text(state))
@@ -38,19 +35,18 @@ def status(json: Json = False, project: ProjectName = None, file: File = None) -
 
 def logs(project: ProjectName = None, file: File = None) -> None:
     """Print what the nodes have logged."""
-    stack = Cluster(project, file=file)._stack()
-    nodes = stack.nodes()
-    for node in nodes:
-        for line in stack.client.api.logs(node.id).decode(errors="replace").splitlines():
-            print(f"{node.name} | {line}")
-    if not nodes:
-        print(f"The cluster {stack.project.name} is down. Each run keeps its nodes' logs in its folder.")
+    cluster = Cluster(project, file=file)
+    for node, log in (by_node := cluster.logs()).items():
+        for line in log.splitlines():
+            print(f"{node} | {line}")
+    if not by_node:
+        print(f"The cluster {cluster.name} is down. Each run keeps its nodes' logs in its folder.")
 
 
 def down(project: ProjectName = None, file: File = None) -> None:
     """Remove the cluster. A run that is going on saves first, and all runs are kept."""
-    stack = Cluster(project, file=file)._stack()
-    print(f"The cluster {stack.project.name} is {'removed' if stack.down() else 'down already'}.")
+    cluster = Cluster(project, file=file)
+    print(f"The cluster {cluster.name} is {'removed' if cluster.down() else 'down already'}.")
 
 
 def fault(
@@ -60,7 +56,7 @@ def fault(
     file: File = None,
 ) -> None:
     """Inject a fault into one of this cluster's nodes, or clear all that it has."""
-    print(apply_fault(Cluster(project, file=file)._stack(), kind, node))
+    print(Cluster(project, file=file).fault(kind, node))
 
 
 def server(

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel
@@ -19,8 +18,10 @@ ProjectName = Annotated[
     ),
 ]
 File = Annotated[
-    Path | None,
-    Option("--file", "-f", help="The Compose file. [default: compose/compose.yaml, else the packaged one]"),
+    str | None,
+    Option(
+        "--file", "-f", metavar="PATH", help="The Compose file. [default: compose/compose.yaml, else the packaged one]"
+    ),
 ]
 Workers = Annotated[int | None, Option(help="Number of workers, in place of the Compose file's scale.")]
 Ps = Annotated[int | None, Option(help="Number of parameter servers; 0 is allowed.")]

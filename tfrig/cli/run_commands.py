@@ -1,22 +1,22 @@
 """The commands that start a run."""
 
 import os
-import threading
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from tfrig.api import RULES, Cluster, Run, exit_status, interrupt, parse_variable, updates
 from tfrig.cli.options import Cpus, File, Gpus, Json, ProjectName, Ps, Workers, json_output
-from tfrig.cluster import Cluster
+from tfrig.cli.progress import show_progress
 from tfrig.common.errors import InputError
+from tfrig.common.folder import RunFolder
+from tfrig.common.job import Live
 from tfrig.common.record import Result
-from tfrig.console import say
-from tfrig.findings import RULES
-from tfrig.progress import show_progress
-from tfrig.run import Run
-from tfrig.script import parse_variable
-from tfrig.tables import summary
+from tfrig.host.console import say
+from tfrig.report.summary import summary
 
 FailOn = Annotated[
     list[str] | None, Option(metavar="CODE", help="Exit with status 1 on this finding. Can be repeated.")
@@ -65,11 +65,11 @@ def train(
             learning_rate=learning_rate,
             seed=seed,
             mode=mode,
-            local_steps=int(local_steps) if local_steps and local_steps.removeprefix("-").isdecimal() else local_steps,
+            local_steps=local_steps,
             resume=resume,
             cluster_spec=cluster_spec,
         )
-        result = _follow(run)
+        result = _follow(run, with_bar=True)
         emit(result)
     raise Exit(_exit_status(run, result, codes))
 
@@ -85,7 +85,7 @@ def run(
     volume: Annotated[
         list[str] | None, Option("--volume", "-v", metavar="SOURCE[:TARGET][:ro]", help="A mount for every node.")
     ] = None,
-    requirements: Annotated[Path | None, Option(metavar="FILE", help="Further packages, as for pip.")] = None,
+    requirements: Annotated[str | None, Option(metavar="FILE", help="Further packages, as for pip.")] = None,
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="Fail if the script runs longer.")] = None,
     workers: Workers = None,
     ps: Ps = None,
@@ -110,24 +110,35 @@ def run(
             requirements=requirements,
             timeout_seconds=timeout,
         )
-        result = _follow(started, with_progress=False)
+        result = _follow(started, with_bar=False)
         emit(result)
     raise Exit(_exit_status(started, result, codes))
 
 
-def _follow(run: Run, with_progress: bool = True) -> Result:
-    try:
-        show_progress(run) if with_progress else run.wait(threading.TIMEOUT_MAX)  # the run has its own deadlines
-    except KeyboardInterrupt:
-        say("Saving and stopping.")
-    result = run.stop()
+def _follow(run: Run, with_bar: bool) -> Result:
+    show_progress(_obeying_signals(run), with_bar)
+    result, folder = run.wait(0), RunFolder(run.folder)
     if result.train_seconds or not result.error:
-        print(f"\n{summary(result)}\nThe run and its report.html are in {os.path.relpath(run.folder)}.", flush=True)
+        what = "The run and its report.html are" if folder.report.exists() else "What could be saved of the run is"
+        print(f"\n{summary(result)}\n{what} in {os.path.relpath(run.folder)}.", flush=True)
     if result.error:
         say(result.error)
-    if result.status != "finished" and result.examples:
+    has_trained = result.examples or result.config.get("resumed_examples")
+    if result.status != "finished" and has_trained and any(folder.checkpoints.glob("*.npz")):
         say(f"To go on from its last checkpoint, train again with --resume {result.id}")
     return result
+
+
+def _obeying_signals(run: Run) -> Iterator[Live]:
+    """From here on no signal raises, so any number of them still ends in a whole folder and the result."""
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: received.append(number))
+    for live in updates(run):
+        if received:  # two in one moment count as one: `timeout` signals both the command and its group
+            interrupt(run)
+            received.clear()
+        yield live
 
 
 def _finding_codes(flags: list[str] | None) -> set[str]:
@@ -139,7 +150,7 @@ def _finding_codes(flags: list[str] | None) -> set[str]:
 
 def _exit_status(run: Run, result: Result, fail_on: set[str]) -> int:
     if result.status != "finished":
-        return 130 if result.status == "interrupted" else run._exit_status or 1
+        return exit_status(run)
     if found := fail_on & {finding.code for finding in result.findings}:
         say(f"Failing because of --fail-on: {', '.join(sorted(found))}.")
     return 1 if found else 0

@@ -1,14 +1,12 @@
-"""The commands that run studies on clusters of their own."""
+"""The commands that run studies on clusters of their own. Each imports its study, so that no other command has to."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tfrig.bench.rounds import run_benchmark
 from tfrig.cli.options import File, Json, ProjectName, json_output
-from tfrig.lab import list_labs, run_lab
-from tfrig.tables import table
+from tfrig.host.text import table
 
 
 def lab(
@@ -18,6 +16,8 @@ def lab(
     file: File = None,
 ) -> None:
     """Reproduce a classic puzzle of distributed TensorFlow on a cluster of its own, then fix it."""
+    from tfrig.studies.lab import list_labs, run_lab
+
     with json_output(json) as emit:
         if name is None:
             print(table(("lab", "question"), list(list_labs().root.items()), left=2))
@@ -37,6 +37,8 @@ def bench(
     file: File = None,
 ) -> None:
     """Measure tfrig beside its peers, on a cluster of its own."""
+    from tfrig.studies.bench.rounds import run_benchmark
+
     with json_output(json) as emit:
         benchmark = run_benchmark(Path("runs"), everything)
         print(benchmark.text())

@@ -1,17 +1,18 @@
 """What the host asks of the trainer, and what the trainer tells the host while it works."""
 
-import math
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel
 
-from tfrig.common.errors import InputError
+from tfrig.common.errors import InputError, check_range
 from tfrig.common.record import Result, Role
 from tfrig.common.spec import Jobs
 from tfrig.common.timeline import Sample
 
 BUILT_IN_MODELS = ("softmax", "mlp", "cnn")
+POSITIVE = (sys.float_info.min, sys.float_info.max)
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,9 @@ class TrainSettings:
         if self.mode not in ("async", "sync"):
             raise InputError(f"There is no mode {self.mode!r}. Choose async or sync.")
         for name in ("epochs", "worker_batch_size", "local_steps"):
-            value = getattr(self, name)
-            if value is not None and not 1 <= value <= 1_000_000:
-                flag = "--" + name.replace("_", "-")
-                raise InputError(f"{flag} is {value}. Give a whole number from 1 to 1000000.")
-        if self.learning_rate is not None and not 0 < self.learning_rate < math.inf:
-            raise InputError(f"--learning-rate is {self.learning_rate}. Give a number above 0, such as 0.1.")
-        if not 0 <= self.seed < 2**31:
-            raise InputError(f"--seed is {self.seed}. Give a whole number from 0 to {2**31 - 1}.")
+            check_range("--" + name.replace("_", "-"), getattr(self, name), 1, 1_000_000)
+        check_range("--learning-rate", self.learning_rate, *POSITIVE, "Give a number above 0, such as 0.1.")
+        check_range("--seed", self.seed, 0, 2**31 - 1)
 
 
 class Training(BaseModel):
@@ -80,12 +76,15 @@ class Nodes(BaseModel):
     workers: int
     ps: int
     gpus: bool = False
-    #: None where Compose's service names lead to the nodes.
-    addresses: list[Address] | None = None
+    addresses: list[Address] = []
+    #: For nodes that come and go: the host name that resolves to all those of a role.
+    services: dict[Role, str] = {}
     #: For servers that run elsewhere. The trainer probes them, and so learns their addresses.
     spec: Jobs | None = None
     trainer_host: str | None = None
     trainer_port: int = 0
+    #: Whether the trainer's cgroup and network counters are its own.
+    trainer_in_container: bool = False
 
 
 class Job(BaseModel):

@@ -17,6 +17,8 @@ SERVER_START_SECONDS = 180.0
 #: TensorFlow's default is one inter-op thread for each CPU. With only one, a program deadlocks as soon as an op
 #: blocks until another has run, and some eager programs need several.
 SAFE_INTER_OP_THREADS = 8
+#: An agent holds about this much of its process's output for the next poll.
+OUTPUT_BATCH_CHARACTERS, OUTPUT_BATCH_LINES = 2 << 20, 50_000
 
 #: Set wherever TensorFlow runs, unless the user has set them.
 TENSORFLOW_ENVIRONMENT = {
@@ -52,9 +54,10 @@ class Launch(BaseModel):
 class Request(BaseModel):
     run_id: str
     launch: Launch | None = None
+    takes_output: bool = True  # false while the trainer cannot pass any more on
 
 
-class Report(BaseModel):
+class AgentStatus(BaseModel):
     """An agent's answer to any request."""
 
     boot_id: str
@@ -63,7 +66,7 @@ class Report(BaseModel):
     cpus: list[int] | None
     gpus: list[str]
     gpu: str | None  # the one that the process sees
-    standing: Launch | None  # the server of `tfrig server`
+    standing: Launch | None  # the server that `tfrig server` keeps between runs
     run_id: str | None  # who holds the lease
     lease_idle_seconds: float
     launches: int
@@ -72,6 +75,8 @@ class Report(BaseModel):
     sampling_seconds: float = 0  # the CPU time that this run's samples have cost
     samples: list[Sample] = []
     lines: list[str] = []
+    open_line: str = ""  # what the process has printed since its last newline, such as a progress bar
+    output_is_waiting: bool = False  # the process is held up until the next poll
 
 
 def endpoint(host: str, port: int) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tfrig.common.errors import InputError
 from tfrig.data.files import BLOCK_BYTES, check_size
 from tfrig.data.pixels import are_byte_pixels
+from tfrig.host.paths import escape_bytes
 
 Array = NDArray[Any]
 #: Examples and their labels: the training pair, then the test pair if the source has one.
@@ -66,6 +67,7 @@ def build_dataset(path: Path, splits: Splits) -> Dataset:
     for array in arrays:
         digest.update(array.data)
     own_name = path.absolute().name if path.name not in ("", "..") else path.resolve().name
+    own_name = escape_bytes(own_name)
     # Other data in a folder called "mnist" must not pass for the real set.
     name = _KNOWN.get(digest.hexdigest(), f"./{own_name}" if own_name in _KNOWN.values() else own_name)
     digest.update(repr([(array.shape, array.dtype.name) for array in arrays]).encode())

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tfrig.common.errors import InputError
-from tfrig.console import say
 from tfrig.data import mnist
 from tfrig.data.csv_table import read_csv
 from tfrig.data.csv_text import FORMS
@@ -12,6 +11,7 @@ from tfrig.data.dataset import Dataset, build_dataset
 from tfrig.data.files import unpacked
 from tfrig.data.idx import is_idx, read_idx_folder
 from tfrig.data.npz import read_npz
+from tfrig.host.console import say
 
 
 def load_dataset(path: Path | None) -> Dataset:

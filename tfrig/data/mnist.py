@@ -17,9 +17,9 @@ from pathlib import Path
 import filelock
 
 from tfrig.common.errors import TfrigError
-from tfrig.console import say
 from tfrig.data.files import GZIP_MAGIC
-from tfrig.paths import cache_folder
+from tfrig.host.console import say
+from tfrig.host.paths import cache_folder
 
 MIRRORS = (
     "https://storage.googleapis.com/cvdf-datasets/mnist/",

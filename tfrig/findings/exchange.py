@@ -6,7 +6,7 @@ from statistics import fmean
 
 from tfrig.findings import thresholds as limits
 from tfrig.findings.view import Suspect, View, suspect
-from tfrig.tables import format_bytes
+from tfrig.host.text import format_bytes
 
 
 def _worker_load(run: View) -> float:

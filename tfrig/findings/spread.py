@@ -118,7 +118,7 @@ def shared_cores(run: View) -> Iterator[Suspect]:
     if crowded := [name for name in busy if len(sharing[name]) >= len(sets[name]) > 0]:
         worst, pool = max(crowded, key=queued.__getitem__), set().union(*sets.values())
         # Workers on different machines have the same CPU numbers.
-        if run.result.runtime != "cluster-spec":
+        if "cluster_spec" not in run.result.config:
             yield suspect(
                 "shared-cores",
                 worst,

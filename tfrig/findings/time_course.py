@@ -7,7 +7,7 @@ import numpy as np
 
 from tfrig.findings import thresholds as limits
 from tfrig.findings.view import Span, Suspect, View, suspect
-from tfrig.tables import format_bytes
+from tfrig.host.text import format_bytes
 
 #: The end of a long run is kept at the full sampling rate, and is where a short period can still be seen.
 DETAILED_SECONDS = 150

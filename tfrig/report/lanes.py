@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from tfrig.common.record import Result, name_order
 from tfrig.common.timeline import Sample, Timeline, cpu_use
+from tfrig.host.text import format_bytes
 from tfrig.report.charts import Lane
 from tfrig.report.series import resample
-from tfrig.tables import format_bytes
 
 
 def cpu_lanes(result: Result, timeline: Timeline) -> list[Lane]:

@@ -6,10 +6,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tfrig import tables
 from tfrig.common.record import Result
 from tfrig.common.timeline import Timeline
-from tfrig.report import rows
+from tfrig.report import rows, summary
 from tfrig.report.charts import RUN_COLOURS, Lane, lanes_chart, lines_chart
 from tfrig.report.lanes import byte_lanes, cpu_lanes, gpu_lanes
 from tfrig.report.series import thin
@@ -28,9 +27,9 @@ def render(runs: Runs, titles: Sequence[str]) -> str:
             "title": title,
             "colour": RUN_COLOURS[number % len(RUN_COLOURS)],
             "result": result,
-            "headline": tables.headline(result),
+            "headline": summary.headline(result),
             "figures": rows.key_figures(result),
-            "nodes": tables.node_rows(result),
+            "nodes": summary.node_rows(result),
             "shares": rows.share_rows(result),
             "times": rows.time_rows(timeline),
             "servers": rows.ps_rows(result),
@@ -53,7 +52,7 @@ def render(runs: Runs, titles: Sequence[str]) -> str:
         columns=columns,
         curves=_curves(runs, 490 if columns == 1 else 620),
         settings=rows.setting_rows([result for result, _ in runs]),
-        node_header=tables.NODE_HEADER,
+        node_header=summary.NODE_HEADER,
     )
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from tfrig.common.record import Result, name_order
 from tfrig.common.timeline import OpCost, Timeline
-from tfrig.tables import format_bytes, format_number, work_by_worker
+from tfrig.host.text import format_bytes, format_number
+from tfrig.report.summary import work_by_worker
 
 WEIGHTS_SHOWN = 40
 OPS_SHOWN = 5

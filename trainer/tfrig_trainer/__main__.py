@@ -1,4 +1,4 @@
-"""Carry out the job in a run's folder. The host starts this; see channel.py for how they talk."""
+"""Carry out the job in a run's folder. The host starts this; see record/channel.py for how they talk."""
 
 import gc
 import os
@@ -9,23 +9,23 @@ from pathlib import Path
 
 from tfrig.common.errors import TfrigError
 from tfrig.common.folder import RunFolder
-from tfrig.common.job import Job
+from tfrig.common.job import Job, Training
 from tfrig.common.protocol import ONEDNN, TENSORFLOW_ENVIRONMENT
 from tfrig.common.versions import installed_versions
-from tfrig_ps.child import thread_environment
-from tfrig_trainer.channel import Channel, Interrupted
-from tfrig_trainer.fleet import Fleet
-from tfrig_trainer.recorder import Recorder
-from tfrig_trainer.script_run import ScriptRun
-from tfrig_trainer.servers import Servers
+from tfrig_ps.child import adopt_orphans, thread_environment
+from tfrig_trainer.nodes.directory import NodeDirectory
+from tfrig_trainer.nodes.loss import describe_error
+from tfrig_trainer.nodes.servers import Servers
+from tfrig_trainer.record.channel import Channel, Interrupted
+from tfrig_trainer.record.recorder import Recorder
+from tfrig_trainer.scripts.launch import ScriptRun
 
 
-def train(job: Job, fleet: Fleet, recorder: Recorder) -> None:
-    assert job.training is not None
-    fleet.gather(every_worker=False)
-    servers = Servers(job.nodes.gpus, job.training.model_file is None, fleet.alive("ps") + fleet.alive("worker"))
-    os.environ.update(thread_environment(fleet.own_sampler.allowed_cpus()), CUDA_VISIBLE_DEVICES="-1")
-    if not all(address.has_agent for address in job.nodes.addresses or ()):
+def train(training: Training, directory: NodeDirectory, recorder: Recorder, channel: Channel) -> None:
+    gathered = directory.gather(every_worker=False)
+    servers = Servers(directory.nodes.gpus, training.model_file is None, gathered["ps"] + gathered["worker"])
+    os.environ.update(thread_environment(directory.own_sampler.allowed_cpus()), CUDA_VISIBLE_DEVICES="-1")
+    if directory.has_plain_servers:
         os.environ[ONEDNN] = "0"  # or the graphs would be rewritten with ops that someone else's servers may lack
     # Only now is TensorFlow imported, which takes seconds that the nodes use to start their servers.
     gc.disable()
@@ -33,7 +33,7 @@ def train(job: Job, fleet: Fleet, recorder: Recorder) -> None:
 
     gc.freeze()  # a full collection of TensorFlow's objects would stall the loop for a tenth of a second
     gc.enable()
-    TrainingRun(job.training, fleet, servers, recorder).run()
+    TrainingRun(training, directory, servers, recorder).run(gathered, channel)
 
 
 def main() -> None:
@@ -46,12 +46,13 @@ def main() -> None:
     result = job.result
     result.versions |= installed_versions()
     recorder = Recorder(folder, result, channel)
-    fleet = Fleet(job.nodes, recorder)
+    directory = NodeDirectory(job.nodes, recorder, channel.check_stop)
     try:
         if job.script:
-            ScriptRun(job.script, fleet, recorder).run()
-        else:
-            train(job, fleet, recorder)
+            adopt_orphans()
+            ScriptRun(job.script, directory, recorder, channel).run()
+        elif job.training:
+            train(job.training, directory, recorder, channel)
         result.status, exit_status = "finished", 0
     except Interrupted:
         result.status, exit_status = "interrupted", 130
@@ -59,10 +60,12 @@ def main() -> None:
         result.error, exit_status = str(error), error.exit_status
     except Exception as error:
         traceback.print_exc()
-        summary = str(error).strip().partition("\n")[0]
         log = folder.log(job.nodes.trainer_name).relative_to(folder.path)
-        result.error, exit_status = f"The trainer failed with {type(error).__name__}: {summary} See {log}.", 1
-    fleet.close()
+        result.error, exit_status = (
+            f"The trainer failed with {type(error).__name__}: {describe_error(error)}. See {log}.",
+            1,
+        )
+    directory.close()
     live = recorder.close()
     shutil.rmtree(folder.work, ignore_errors=True)  # here too, since the host may have been killed
     channel.end(live, exit_status)

@@ -1,0 +1,24 @@
+"""The health check: print the agent's status, or fail. It imports almost nothing, because it runs often."""
+
+import _socket
+import sys
+
+AGENT_PORT = 3222
+
+
+def main() -> None:
+    connection = _socket.socket()
+    connection.settimeout(200)
+    try:
+        connection.connect(("127.0.0.1", AGENT_PORT))
+        connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        answer = b"".join(iter(lambda: connection.recv(65536), b""))
+    except OSError as error:
+        sys.exit(f"The agent does not answer: {error}")
+    head, _, body = answer.partition(b"\r\n\r\n")
+    print(body.decode())
+    sys.exit(b" 200 " not in head)
+
+
+if __name__ == "__main__":
+    main()

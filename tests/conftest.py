@@ -1,0 +1,38 @@
+"""`make test` runs two tests at a time. Those that measure load come last, and have the machine to themselves."""
+
+import compileall
+import fcntl
+
+import pytest
+
+from rig import REPOSITORY
+
+
+def pytest_sessionstart(session):
+    """Where PYTHONDONTWRITEBYTECODE is set, each of the many commands would compile the packages anew."""
+    for package in ("tfrig", "ps", "trainer") if not hasattr(session.config, "workerinput") else ():
+        compileall.compile_dir(REPOSITORY / package, quiet=1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    def group(item):
+        if item.get_closest_marker("measures_load"):
+            return 3, "load"
+        if "uses_docker" in item.fixturenames:  # one after the other, since they share a cluster
+            return 0, "docker"
+        return 1 if "integration" in item.path.parts else 2, item.path.stem
+
+    items.sort(key=lambda item: group(item)[0])
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)[1]))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Around the test's fixtures too. Every test has deadlines of its own, so the lock is never held for ever."""
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    with item.config._tmp_path_factory.getbasetemp().with_name("machine.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if item.get_closest_marker("measures_load") else fcntl.LOCK_SH)
+        return (yield)

@@ -1,0 +1,10 @@
+"""The tfrig command, with this runtime among its choices."""
+
+import os
+from pathlib import Path
+
+from tfrig import runtimes
+from tfrig.cli import main
+
+runtimes.__path__.append(str(Path(os.environ["PRELOADED_SOCKET"]).with_name("runtimes")))
+main()

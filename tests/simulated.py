@@ -1,0 +1,202 @@
+"""A cluster on a simulated clock, for the loop to train on. Its weights count how often each example was merged."""
+
+import itertools
+import random
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import numpy as np
+
+from tfrig.common.job import Address
+from tfrig_trainer.nodes.client import NodeClient
+from tfrig_trainer.nodes.loss import Cause, Loss
+from tfrig_trainer.record.channel import Channel
+from tfrig_trainer.record.recorder import Recorder
+from tfrig_trainer.train.contract import CallFailed, ChunkStats, PsLost
+
+GONE = Loss(Cause.NO_ANSWER, "its connection failed")
+
+
+class Node(NodeClient):
+    def __init__(self, name):
+        self.address = Address(name=name, role=name.split("-")[0], host="127.0.0.1", port=0)
+        self.cpus, self.hangs, self.fails, self.optimizer = [0], False, False, None
+
+    def launch(self, launch):
+        self.hangs = self.fails = False
+
+    def is_idle(self, seconds):
+        return self.hangs
+
+
+class Quiet(Channel):
+    def __init__(self):
+        self.stopping = False
+
+    def say(self, text):
+        pass
+
+    def live(self, live):
+        pass
+
+
+class SimulatedRecorder(Recorder):
+    seconds = 0.0
+
+    def now(self):
+        return self.seconds
+
+
+class World:
+    """The nodes, and the faults that befall them. It stands in for the NodeDirectory.
+
+    ``faults`` maps the number of a call to the exchange to (fault, victim), so faults fall between any two calls.
+    """
+
+    def __init__(self, recorder, workers, faults, multi_chunk, seed=0):
+        self.recorder, self.faults, self.multi_chunk = recorder, dict(faults), multi_chunk
+        self.chance, self.channel, self.nodes = random.Random(seed), Quiet(), SimpleNamespace(ps=1)
+        self.clients, self.exchanges, self.later, self.calls = [], [], [], itertools.count()
+        for name in ["ps-1", *(f"worker-{n + 1}" for n in range(workers))]:
+            self.add(name)
+        self.gathered = {role: self.alive(role) for role in ("ps", "worker")}
+
+    def add(self, name):
+        self.clients.append(Node(name))
+        self.recorder.node(name, self.clients[-1].address.role)
+
+    def alive(self, role):
+        return sorted((n for n in self.clients if n.address.role == role and not n.lost), key=lambda n: n.address.name)
+
+    def await_ps(self, before):
+        if not self.alive("ps"):
+            self.add("ps-1")
+        return self.alive("ps")
+
+    def open_exchange(self, ps):
+        self.exchanges.append(SimulatedExchange(self, ps[0]))
+        return self.exchanges[-1]
+
+    def after(self, seconds, action):
+        self.later.append((self.recorder.seconds + seconds, action))
+
+    def advance(self, seconds, until=lambda: False):
+        end = self.recorder.seconds + seconds
+        assert end < 3000, "the run does not end"
+        while not until() and self.later and (entry := min(self.later, key=lambda entry: entry[0]))[0] <= end:
+            self.later.remove(entry)
+            self.recorder.seconds = max(self.recorder.seconds, entry[0])
+            entry[1]()
+        if not until():
+            self.recorder.seconds = end
+
+    def disturb(self):
+        fault, victim = self.faults.pop(next(self.calls), (None, 0))
+        workers = self.alive("worker")
+        node = workers[victim % len(workers)] if workers else Node("worker-0")
+        if fault == "kill" and workers:
+            node.lost = GONE
+            self.after(self.chance.uniform(0.1, 8), lambda: self.add(node.address.name))
+        elif fault == "kill ps":
+            for ps in self.alive("ps"):
+                ps.lost = GONE
+        elif fault == "grow":
+            self.add(f"worker-new{len(self.clients)}")
+        node.cpus = [node.cpus[0] + (fault == "repin")]
+        node.hangs |= fault == "hang"
+        node.fails |= fault == "fail"
+        self.channel.stopping |= fault == "stop"
+
+
+class SimulatedExchange:
+    """It asserts what the real one relies on. A worker's optimizer is a count of its calls."""
+
+    def __init__(self, world, ps):
+        self.world, self.ps = world, ps
+        self.connected, self.open, self.staged, self.commits = set(), {}, set(), []
+        self.handovers = []  # for each worker that was given a new server while healthy: its optimizer before and after
+
+    def write(self, weights):
+        self.wait([], 0.01)
+        self.counts = weights[0].copy()
+
+    def connect(self, worker, optimizer, epochs_done):
+        assert worker not in self.connected
+        self.connected.add(worker)
+        before, worker.optimizer = worker.optimizer, int(optimizer[0]) if optimizer else 0
+        self.handovers += [(before, worker.optimizer)] * (before is not None)
+        worker.launch(None)
+        return self._call([worker], 0.3, lambda: None)
+
+    def disconnect(self, worker):
+        self.connected.remove(worker)
+        if worker.lost or worker.hangs or worker.fails:
+            worker.optimizer = None
+
+    def prepare(self, workers):
+        return False
+
+    def rounds_per_call(self, workers):
+        return 3 * (self.world.multi_chunk and not any(worker.hangs or worker.fails for worker in workers))
+
+    def submit(self, attempt):
+        busy = {worker for other, call in self.open.items() if not call.done() for worker in other.workers}
+        assert set(attempt.workers) <= self.connected - busy
+
+        def stage():
+            self.staged |= {attempt} & self.open.keys()
+            if not attempt.is_multi_chunk and attempt in self.open and not self.ps.lost:
+                attempt.workers[0].optimizer += 1
+            turns = [attempt.requests[slot :: len(attempt.workers)] for slot in range(len(attempt.workers))]
+            return [ChunkStats(sum(r.chunk.examples for r in turn), 1.0, None, 0.001, 0.002) for turn in turns]
+
+        self.open[attempt] = self._call(attempt.workers, 0.4, stage, gives_up=attempt.is_multi_chunk)
+        return self.open[attempt]
+
+    def wait(self, calls, seconds):
+        self.world.disturb()
+        self.world.advance(seconds, until=lambda: any(call.done() for call in calls))
+        if self.ps.lost:
+            raise PsLost(self.ps.address.name, self.ps.lost)
+
+    def commit(self, attempts):
+        self.commits.append(attempts)
+        for attempt in attempts:
+            self.staged.remove(attempt)
+            del self.open[attempt]
+            for worker in attempt.workers if attempt.is_multi_chunk else ():
+                worker.optimizer += 1
+            for (epoch, start, stop), _, _ in attempt.requests:
+                self.counts[epoch, start:stop] += 1
+            self.wait([], 0.001)  # so that a ps can be lost with half a commit applied
+
+    def discard(self, attempt):
+        del self.open[attempt]
+        self.staged.discard(attempt)
+        self.wait([], 0.001)
+
+    def read(self):
+        self.wait([], 0.001)
+        return [self.counts.copy()]
+
+    def read_optimizer(self, worker):
+        return self._call([worker], 0.02, lambda: [np.array(worker.optimizer or 0)])
+
+    def close(self):
+        for worker in self.connected:
+            worker.optimizer = None
+
+    def _call(self, workers, most_seconds, result, gives_up=False):
+        call, world = Future(), self.world
+
+        def end():
+            lost, hangs = any(worker.lost for worker in workers), any(worker.hangs for worker in workers)
+            # A lost worker's call may fail, never return, or succeed all the same.
+            fate = world.chance.choice(["fails", "hangs", "returns"]) if lost else "hangs" if hangs else "returns"
+            if fate == "fails" or any(worker.fails for worker in workers) or (fate == "hangs" and gives_up):
+                call.set_exception(CallFailed("it was reset"))
+            elif fate == "returns":
+                call.set_result(result())
+
+        world.after(world.chance.uniform(0.01, most_seconds), end)
+        return call

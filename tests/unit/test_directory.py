@@ -1,0 +1,42 @@
+import socket
+import threading
+from unittest.mock import Mock
+
+from rig import eventually
+from tfrig.common.job import Nodes
+from tfrig.common.protocol import AGENT_PORT_OFFSET
+from tfrig.common.record import Result
+from tfrig_ps.agent import Agent
+from tfrig_ps.api import AgentServer
+from tfrig_ps.sampler import Sampler
+from tfrig_trainer.nodes import directory
+
+
+def test_a_ps_that_takes_over_a_removed_workers_address_is_found_as_a_ps(monkeypatch):
+    """The name `worker` leads to the address once. By the time an agent answers there, only `ps` does."""
+    agent = Agent(Sampler(None), 0, [])
+    agent.prepare(preload=False)
+    api = AgentServer(agent, "127.0.0.1", 0)
+    threading.Thread(target=api.serve_forever, daemon=True).start()
+    lookups = []
+
+    def resolve(role):
+        lookups.append(role)
+        there = lookups.count("worker") == 1 if role == "worker" else lookups.count("worker") > 1
+        return role, [], ["127.0.0.1"] * there
+
+    monkeypatch.setattr(socket, "gethostbyname_ex", resolve)
+    monkeypatch.setattr(socket, "gethostbyaddr", lambda _: ("ps-1.network", [], []))
+    monkeypatch.setattr(directory, "GRPC_PORT", api.server_address[1] - AGENT_PORT_OFFSET)
+    recorder = Mock(result=Result(id="run", runtime="local"), now=lambda: 0)
+    nodes = directory.NodeDirectory(
+        Nodes(trainer_name="trainer", workers=1, ps=1, services={"ps": "ps", "worker": "worker"}), recorder, Mock()
+    )
+    try:
+        nodes._begin_search()
+        (found,) = eventually(lambda: nodes.alive("ps") + nodes.alive("worker"), "a node", 10)
+        assert (found.address.role, found.address.name) == ("ps", "ps-1")
+    finally:
+        nodes.close()
+        api.shutdown()
+        api.server_close()

@@ -1,0 +1,172 @@
+"""The loop, the pool, the checkpoints and recovery together, under faults in any order."""
+
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from simulated import GONE, Quiet, SimulatedExchange, SimulatedRecorder, World
+from tfrig.common.checkpoint import Checkpoint, Header, Position
+from tfrig.common.errors import TfrigError
+from tfrig.common.folder import RunFolder
+from tfrig.common.job import TrainSettings
+from tfrig.common.record import Result
+from tfrig_trainer.nodes.loss import Cause, Loss
+from tfrig_trainer.record.channel import Interrupted
+from tfrig_trainer.train.checkpoints import Checkpoints
+from tfrig_trainer.train.ledger import Chunk, Ledger
+from tfrig_trainer.train.loop import share_out
+from tfrig_trainer.train.recovery import train_through_losses
+
+EXAMPLES, EPOCHS, BATCH = 103, 8, 5
+FAULTS = ["kill", "kill", "fail", "hang", "repin", "grow", "kill ps", "stop"]
+faults = st.dictionaries(st.integers(0, 400), st.tuples(st.sampled_from(FAULTS), st.integers(0, 3)), max_size=6)
+modes = st.sampled_from(["sync", "async"])
+seeded = settings(derandomize=True, deadline=None, max_examples=30)
+
+
+class Run:
+    def __init__(self, mode="sync", workers=2, faults=(), multi_chunk=False, seed=0, start=None, local_steps=1):
+        self.recorder = SimulatedRecorder(RunFolder(Path("/nonexistent")), Result(id="a", runtime="none"), Quiet())
+        self.world = World(self.recorder, workers, faults, multi_chunk, seed)
+        settings = TrainSettings(mode=mode, epochs=EPOCHS, worker_batch_size=BATCH, local_steps=local_steps)
+        fields = {"data_sha256": "", "examples": 0, "weight_count": 1, "optimizer_counts": []}
+        header = Header(settings=settings, position=Position(), **fields)
+        self.saved = [start or Checkpoint(header, [np.zeros((EPOCHS, EXAMPLES))], [])]
+
+    def train(self):
+        world, start = self.world, self.saved[0]
+        try:
+            with patch("tfrig.common.checkpoint.save", lambda _, saved: self.saved.append(saved)):
+                checkpoints = Checkpoints(start, Ledger(EXAMPLES, EPOCHS, BATCH, start.header.position), self.recorder)
+                train_through_losses(
+                    world, world.gathered, world.open_exchange, checkpoints, self.recorder, world.channel
+                )
+        finally:
+            self.result = self.recorder.close().result
+        return self
+
+    def events(self):
+        return [(event.kind, event.node) for event in self.result.events]
+
+
+def assert_exact(saved):
+    position = saved.header.position
+    expected = np.zeros((EPOCHS, EXAMPLES))
+    expected[: position.next_epoch] = 1
+    for epoch, start, stop in position.ranges:
+        expected[epoch, start:stop] = 0
+    np.testing.assert_array_equal(saved.weights[0], expected)
+    assert saved.header.examples == expected.sum()
+
+
+@settings(seeded, max_examples=120)
+@given(modes, st.integers(1, 4), faults, st.booleans(), st.sampled_from([1, 3, None]), st.integers(0, 99))
+def test_every_example_counts_once_in_every_checkpoint_whatever_happens(mode, workers, faults, multi, steps, seed):
+    run = Run(mode, workers, faults, multi, seed, local_steps=steps)
+    try:
+        run.train()
+    except Interrupted:
+        for saved in run.saved:
+            assert_exact(saved)
+        run = Run(mode, workers % 3 + 1, (), multi, start=run.saved[-1], local_steps=steps).train()
+    for saved in run.saved:
+        assert_exact(saved)
+    assert run.saved[-1].weights[0].all()
+    trained = EXAMPLES * EPOCHS - run.saved[0].header.examples
+    assert (run.result.examples or 0) == sum(node.examples or 0 for node in run.result.nodes) == trained
+    assert not run.world.exchanges[-1].open, "an attempt was neither committed nor discarded"
+
+
+@seeded
+@given(st.integers(1, 4), faults.filter(lambda faults: all(kind != "stop" for kind, _ in faults.values())))
+def test_a_sync_round_is_committed_whole_with_shares_by_examples(workers, faults):
+    for exchange in Run("sync", workers, faults).train().world.exchanges:
+        for attempts in exchange.commits:
+            chunks, shares, _ = zip(*(attempt.requests[0] for attempt in attempts), strict=True)
+            assert [chunk.start for chunk in chunks[1:]] == [chunk.stop for chunk in chunks[:-1]]
+            assert shares == pytest.approx([c.examples / (chunks[-1].stop - chunks[0].start) for c in chunks])
+
+
+@seeded
+@given(modes, st.booleans(), st.dictionaries(st.integers(0, 90), st.sampled_from(["kill", "kill ps"]), max_size=3))
+def test_each_lost_worker_is_one_event_whenever_it_is_lost(mode, multi_chunk, faults):
+    run = Run(mode, 3, {call: (kind, call) for call, kind in faults.items()}, multi_chunk).train()
+    lost = Counter(node.address.name for node in run.world.clients if node.lost and node.address.role == "worker")
+    assert Counter(node for kind, node in run.events() if kind == "worker-lost") == lost
+
+
+@pytest.mark.parametrize(("role", "kinds"), [("worker", ["worker-lost"]), ("ps", ["ps-lost", "ps-recovered"])])
+def test_a_node_that_is_lost_between_its_answer_and_the_first_step_is_reported(role, kinds):
+    run = Run()
+    run.world.gathered[role][0].lost = GONE
+    assert run.train().events() == [(kind, f"{role}-1") for kind in kinds]
+
+
+@seeded
+@given(modes, st.booleans(), st.integers(60, 120))
+def test_a_repinned_worker_keeps_its_optimizer(mode, multi_chunk, call):
+    run = Run(mode, 2, {call: ("repin", 1)}, multi_chunk).train()
+    ((before, after),) = run.world.exchanges[0].handovers
+    assert before == after and run.events() == [("worker-joined", "worker-2")]
+
+
+def test_a_server_that_hangs_is_replaced_after_a_minute():
+    run = Run(faults={80: ("hang", 0)}).train()
+    assert run.events() == [("worker-lost", "worker-1"), ("worker-joined", "worker-1")]
+    assert "made no progress in 60 s" in run.result.events[0].detail
+
+
+@pytest.mark.parametrize(
+    ("loss", "kind", "advice"),
+    [
+        (Loss(Cause.OUT_OF_MEMORY, "it was too large"), "out-of-memory", "Raise mem_limit"),
+        (Loss(Cause.CALL_FAILED, "a tensor is called out of memory"), "worker-lost", "Start one again"),
+    ],
+)
+def test_the_cause_of_a_loss_and_not_its_wording_decides_the_event_and_the_advice(loss, kind, advice):
+    run = Run(workers=1)
+    run.world.after(2, lambda: setattr(run.world.gathered["worker"][0], "lost", loss))
+    with pytest.raises(TfrigError, match=f"No worker is left: worker-1 was lost: {loss.reason}. {advice}"):
+        run.train()
+    assert run.events() == [(kind, "worker-1"), ("no-workers", None)]
+    assert run.recorder.seconds == pytest.approx(2 + 45, abs=1)
+
+
+def test_a_ps_that_is_lost_again_and_again_ends_the_run():
+    with pytest.raises(TfrigError, match="4 times with no progress between"):
+        Run(faults=dict.fromkeys(range(0, 40, 5), ("kill ps", 0))).train()
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("where", ["loss", "weights"])
+def test_a_late_nan_leaves_the_last_good_checkpoint(mode, where):
+    run, submit = Run(mode), SimulatedExchange.submit
+
+    def spoil(exchange, attempt):
+        call = submit(exchange, attempt)
+        if len(run.saved) > 3 and where == "weights":
+            exchange.counts[0, 0] = np.inf
+        elif len(run.saved) > 3:
+            call.add_done_callback(lambda _: call.result().append(call.result().pop()._replace(loss_sum=np.nan)))
+        return call
+
+    with patch.object(SimulatedExchange, "submit", spoil), pytest.raises(TfrigError, match="NaN or infinite"):
+        run.train()
+    assert len(run.saved) == 4 and run.saved[-1].header.examples > run.saved[-2].header.examples > 0
+    assert_exact(run.saved[-1])
+
+
+@pytest.mark.parametrize(("workers", "chunks"), [(2, 1), (3, 1), (3, 2), (8, 4)])
+def test_every_worker_gets_turns_at_rounds_too_small_for_all(workers, chunks):
+    rounds = [share_out([Chunk(e, i, i + 1) for i in range(chunks)], workers, True, 0) for e in range(workers)]
+    assert all(sum(request.share for request in requests) == 1 for requests in rounds)
+    assert all(any(request.chunk.examples for request in own) for own in zip(*rounds, strict=True))
+
+
+def test_in_async_a_change_counts_by_the_number_of_workers():
+    assert share_out([Chunk(0, 0, 7)], 4, False, 0.5) == [(Chunk(0, 0, 7), 0.25, 0.5)]

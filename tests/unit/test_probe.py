@@ -1,6 +1,0 @@
-from tfrig.common.protocol import AGENT_PORT_OFFSET, GRPC_PORT
-from tfrig_ps import probe
-
-
-def test_the_health_check_asks_at_the_agents_port():
-    assert probe.AGENT_PORT == GRPC_PORT + AGENT_PORT_OFFSET

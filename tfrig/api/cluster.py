@@ -1,0 +1,154 @@
+"""A cluster, and the runs on it."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from tfrig.api.run import Run
+from tfrig.common.job import Job
+from tfrig.common.record import Result
+from tfrig.common.spec import as_strings
+from tfrig.host.paths import StrPath, given, require_utf8
+from tfrig.host.project import Project
+from tfrig.plan.compose_file import find_compose_file
+from tfrig.plan.script import ScriptPlan
+from tfrig.plan.shape import Shape
+from tfrig.plan.spec import read_spec
+from tfrig.plan.training import TrainingPlan, plan_training
+from tfrig.runs.folders import create_run, find_run, name_run
+from tfrig.runtimes.choice import runtime_for_cluster, runtime_for_run
+from tfrig.runtimes.contract import NodeStatus, Runtime
+from tfrig.runtimes.spec.runtime import SpecRuntime
+
+
+class ClusterStatus(BaseModel):
+    project: str
+    run: str | None  # the id of the run that is going on
+    nodes: list[NodeStatus]
+
+
+class Cluster:
+    """A cluster by name. Making this object starts nothing.
+
+    The arguments are those of the command line: ``project`` is -p, ``file`` is -f and ``cpus`` is --cpuset-cpus.
+    ``runs`` is the folder for the runs' folders. Wrong input and failures to start raise TfrigError.
+    """
+
+    def __init__(
+        self,
+        project: str | None = None,
+        *,
+        file: StrPath | None = None,
+        runs: StrPath = "runs",
+        workers: int | None = None,
+        ps: int | None = None,
+        cpus: str | None = None,
+        gpus: str | None = None,
+    ) -> None:
+        self._project = Project(project)
+        self._file = find_compose_file(given("-f", file))
+        self._runs = Path(runs).resolve()
+        self._shape = Shape(workers, ps, cpus, gpus)
+        self._latest_run: Run | None = None
+
+    @property
+    def name(self) -> str:
+        return self._project.name
+
+    def up(self, *, workers: int | None = None, ps: int | None = None) -> None:
+        """Start or resize the containers, also during a run, and wait until each answers. Needs Docker."""
+        old = self._shape
+        self._shape = replace(old, workers=old.workers if workers is None else workers, ps=old.ps if ps is None else ps)
+        self._runtime().up(self._shape)
+
+    def down(self) -> bool:
+        """Remove the containers, and return whether there were any. A run going on saves first. Needs Docker."""
+        return self._runtime().down()
+
+    def status(self) -> ClusterStatus:
+        """What ``tfrig status --json`` prints, as attributes. Needs Docker."""
+        nodes, run = self._runtime().status(), self._project.active_run()
+        return ClusterStatus(project=self.name, run=run.path.name if run else None, nodes=nodes)
+
+    def logs(self) -> dict[str, str]:
+        """What each node has logged, by its name. Needs Docker."""
+        return self._runtime().logs()
+
+    def fault(self, kind: str, node: str) -> str:
+        """As ``tfrig fault``: kill, pause, disconnect, slow or clear. Returns what was done. Needs Docker."""
+        return self._runtime().fault(kind, node)
+
+    def train(
+        self,
+        *,
+        model: StrPath | None = None,
+        data: StrPath | None = None,
+        epochs: int | None = None,
+        worker_batch_size: int | None = None,
+        learning_rate: float | None = None,
+        seed: int | None = None,
+        mode: str | None = None,
+        local_steps: int | str | None = None,
+        resume: StrPath | None = None,
+        cluster_spec: StrPath | None = None,
+    ) -> Run:
+        """Start training, as ``tfrig train`` does with these flags, and return while it goes on."""
+        settings = {
+            "model": given("--model", model),
+            "data": given("--data", data),
+            "epochs": epochs,
+            "worker_batch_size": worker_batch_size,
+            "learning_rate": learning_rate,
+            "seed": seed,
+            "mode": mode,
+            "local_steps": local_steps,
+        }
+        named = {name: value for name, value in settings.items() if value is not None}
+        elsewhere = SpecRuntime(read_spec(spec)) if (spec := given("--cluster-spec", cluster_spec)) else None
+        resumed = find_run(self._runs, name) if (name := given("--resume", resume)) else None
+        return self._start(plan_training(named, resumed), elsewhere)
+
+    def run(
+        self,
+        script: StrPath,
+        *arguments: str,
+        on: str = "chief",
+        keras: int = 3,
+        env: Mapping[str, str] | None = None,
+        volumes: Sequence[str] = (),
+        requirements: StrPath | None = None,
+        timeout_seconds: float | None = None,
+    ) -> Run:
+        """Start a script with the TF_CONFIG of this cluster, as ``tfrig run`` does, and return at once."""
+        packages = Path(path) if (path := given("--requirements", requirements)) else None
+        return self._start(
+            ScriptPlan(Path(script), arguments, on, keras, env or {}, volumes, packages, timeout_seconds)
+        )
+
+    def _runtime(self) -> Runtime:
+        return runtime_for_cluster(self._project, self._file)
+
+    def _start(self, plan: TrainingPlan | ScriptPlan, elsewhere: Runtime | None = None) -> Run:
+        require_utf8("The folder", self._runs)
+        folder, needs = name_run(self._runs), plan.needs()
+        with ExitStack() as claim, ExitStack() as unless_started:
+            if not elsewhere:  # servers elsewhere are no part of this project, and their agents keep out a second run
+                claim.callback(self._project.claim(folder).release)
+            runtime = elsewhere or runtime_for_run(self._project, self._file)
+            prepared = runtime.prepare(self._shape, needs, folder)
+            create_run(folder)
+            unless_started.callback(shutil.rmtree, folder.path, ignore_errors=True)
+            nodes = prepared.nodes
+            config: dict[str, Any] = {"workers": nodes.workers, "ps": nodes.ps}
+            if nodes.spec:
+                config["cluster_spec"] = as_strings(nodes.spec)
+            job = Job(result=Result(id=folder.path.name, runtime=runtime.name, config=config), nodes=nodes)
+            plan.lay_out(job, folder, prepared.code)
+            self._latest_run = Run(job, folder, prepared.start_trainer, claim)
+            unless_started.pop_all()
+            return self._latest_run

@@ -1,0 +1,165 @@
+"""A run that has been started: following its trainer, stopping it, and completing its folder."""
+
+import atexit
+import math
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from tfrig.api.balance import busy_workers
+from tfrig.common.errors import TfrigError
+from tfrig.common.folder import RunFolder, write_json
+from tfrig.common.job import Job, Live, Message
+from tfrig.common.record import Result
+from tfrig.host.console import say, show
+from tfrig.report.summary import node_table
+from tfrig.runs.explain import explain, write_report
+from tfrig.runs.folders import mark_latest
+from tfrig.runtimes.trainer import Trainer
+
+#: How long a trainer has to save and end once it is asked to.
+STOP_SECONDS = 60
+#: A trainer reports twice a second. One that is silent for this long is stuck, and is killed.
+SILENCE_SECONDS = 300
+
+
+class Run:
+    """A run in the background. Leaving a ``with`` block stops it, if it has not ended."""
+
+    def __init__(self, job: Job, folder: RunFolder, start_trainer: Callable[[], Trainer], held: ExitStack) -> None:
+        """Once the trainer has started, the run takes over what ``held`` holds, and releases it at its end."""
+        self._folder = folder
+        self._live = Live(result=job.result)
+        self._exit_status: int | None = None
+        self._silent_seconds = 0.0
+        self._kill_at: float | None = None  # set once the run was asked to stop
+        self._trainer_gone = threading.Event()
+        self._ended = threading.Event()
+        folder.log(job.nodes.trainer_name).touch()
+        folder.notes.touch()
+        write_json(folder.job, job)
+        self._trainer = start_trainer()
+        self._held = held.pop_all()
+        mark_latest(folder)
+        atexit.register(self.stop)  # so that a program that ends early still leaves a whole folder
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    @property
+    def folder(self) -> Path:
+        return self._folder.path
+
+    def wait(self, timeout_seconds: float = 3600) -> Result:
+        """The result, once the run has ended in any way. Raises TimeoutError if it is still going on."""
+        if not self._ended.wait(timeout_seconds):
+            raise TimeoutError(f"Run {self.folder.name} is still in its {self._live.phase} after {timeout_seconds} s.")
+        return self._live.result
+
+    def wait_until_busy(self, timeout_seconds: float = 120) -> list[str]:
+        """Wait until every worker is at work, and return their names. Raises if the run ends first."""
+        deadline = time.monotonic() + timeout_seconds
+        while True:
+            live = self._live
+            if busy := busy_workers(live):
+                return busy
+            if self._ended.wait(0.1):
+                result = self._live.result
+                raise TfrigError(f"The run ended before its workers were busy: {result.error or result.status}")
+            if time.monotonic() > deadline:
+                table = node_table(live.result)
+                raise TimeoutError(f"The workers were not all busy within {timeout_seconds} s:\n{table}")
+
+    def stop(self) -> Result:
+        """Interrupt the run as Ctrl-C does, and wait until it has saved. A Ctrl-C meanwhile skips the saving."""
+        self._ask_to_stop(STOP_SECONDS)
+        try:
+            return self.wait(3 * STOP_SECONDS)
+        except KeyboardInterrupt:
+            self._ask_to_stop(0)
+            self.wait(STOP_SECONDS)
+            raise
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _ask_to_stop(self, grace_seconds: float) -> None:
+        self._kill_at = min(self._kill_at or math.inf, time.monotonic() + grace_seconds)
+        self._trainer.ask_to_stop()
+
+    def _follow(self) -> None:
+        threading.Thread(target=self._read, daemon=True).start()
+        try:
+            while not self._trainer_gone.wait(1):
+                self._silent_seconds += 1  # counted, not read off a clock, which also runs while we are suspended
+                if self._silent_seconds > SILENCE_SECONDS or time.monotonic() > (self._kill_at or math.inf):
+                    self._trainer.kill()
+                elif not self._kill_at:
+                    self._trainer.tend()
+            self._complete()
+        except (OSError, TfrigError) as error:
+            say(f"The folder of run {self.folder.name} could not be completed: {error}")
+        finally:
+            self._held.close()
+            atexit.unregister(self.stop)
+            self._ended.set()
+
+    def _read(self) -> None:
+        try:
+            for message in self._trainer.messages():
+                self._silent_seconds = -math.inf  # time spent on our own output, behind a pager say, is not silence
+                self._handle(message)
+                self._silent_seconds = 0
+        finally:
+            self._trainer_gone.set()
+
+    def _handle(self, message: Message) -> None:
+        self._live = message.live or self._live
+        if message.kind == "live":
+            with suppress(OSError):  # `tfrig top` says when this file is out of date
+                write_json(self._folder.live, self._live)
+        elif message.kind == "say":
+            say(message.text)
+        elif message.kind == "output":
+            show(f"{message.node} | " + message.text.replace("\n", f"\n{message.node} | "))
+        elif message.kind == "end":
+            self._exit_status = message.exit_status
+
+    def _complete(self) -> None:
+        result = self._live.result
+        try:
+            if self._exit_status is None and self._kill_at:
+                result.status = "interrupted"
+            elif self._exit_status is None:
+                silent = f"The trainer gave no sign for {SILENCE_SECONDS} s, and was killed. See its log."
+                result.status = "failed"
+                result.error = silent if self._silent_seconds > SILENCE_SECONDS else self._trainer.explain_end()
+        finally:
+            self._trainer.finish()
+        shutil.rmtree(self._folder.work, ignore_errors=True)
+        explained = explain(self._folder, result)
+        write_json(self._folder.result, result, indent=2)
+        write_report(self._folder.report, [explained])
+
+
+def updates(run: Run) -> Iterator[Live]:
+    """The run as it stands, four times a second until it has ended."""
+    while not run._ended.wait(0.25):
+        yield run._live
+
+
+def interrupt(run: Run) -> None:
+    """What Ctrl-C does, without waiting. The second time, the trainer is killed."""
+    if not run._ended.is_set():
+        again = run._kill_at is not None
+        say("Stopping without saving." if again else "Saving and stopping. Press Ctrl-C again to stop at once.")
+        run._ask_to_stop(0 if again else STOP_SECONDS)
+
+
+def exit_status(run: Run) -> int:
+    """Of a run that has ended."""
+    return {"finished": 0, "interrupted": 130, "failed": run._exit_status or 1}[run.wait(0).status]

@@ -1,1 +1,0 @@
-"""The Docker runtime: engine, images and the Compose cluster."""

@@ -1,0 +1,1 @@
+"""The images, and the locked packages that they or a local process run on."""

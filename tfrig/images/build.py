@@ -1,0 +1,269 @@
+"""Builds the images. Each is tagged with a hash of what goes into it, and built only when absent."""
+
+import contextlib
+import hashlib
+import importlib.util
+import io
+import marshal
+import os
+import re
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+import docker
+import filelock
+
+from tfrig.common.errors import InputError, TfrigError
+from tfrig.host.console import say
+from tfrig.host.paths import ASSETS, cache_folder
+from tfrig.images.base import find_base, has_image, within
+from tfrig.images.engine import ENGINE_ERRORS, explanation
+from tfrig.images.requirements import install_requirements, requirements_key
+from tfrig.images.wheels import PIP_TIMEOUT_SECONDS, Platform, download_wheels, lock_file
+
+BUILD_TIMEOUT_SECONDS = 1800
+PROBE_TIMEOUT_SECONDS = 60
+
+_PROBE = "import platform as p; print(p.machine(), p.python_version(), *p.libc_ver())"
+
+
+@dataclass(frozen=True)
+class Images:
+    """The tags of the shared layer, of the image for ps and workers, and of the trainer's."""
+
+    tensorflow: str
+    node: str
+    trainer: str
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """One image. Its files are read once, so an edit during the build cannot get under the wrong tag."""
+
+    repository: str
+    parent_argument: str
+    parent: str
+    files: Mapping[str, bytes]
+    target: str | None = None
+
+    @property
+    def tag(self) -> str:
+        digest = hashlib.sha256(self.parent.encode())
+        for name, content in sorted(self.files.items()):
+            digest.update(f"\0{name}\0{len(content)}\0".encode() + content)
+        return f"{self.repository}:{digest.hexdigest()[:12]}"
+
+
+def ensure_images(client: docker.DockerClient, *, cuda: bool) -> Images:
+    """The images for the present sources, after building those that the engine lacks."""
+    machine = client.version()["Arch"]
+    lock = lock_file(machine, cuda=cuda)
+    base_name = find_base(client)
+    base = client.api.inspect_image(base_name)
+    if base["Architecture"] != machine:
+        raise InputError(
+            f"The base image {base_name} is for {base['Architecture']}, but the engine runs on {machine}. "
+            "Remove it, or set TFRIG_BASE_IMAGE to one that matches."
+        )
+
+    layer_files = _dockerfile("compose/tensorflow.Dockerfile") | {"requirements.txt": lock.read_bytes()}
+    tensorflow = _Recipe("tfrig-tensorflow", "BASE_IMAGE", base["Id"], layer_files)
+    node_sources, trainer_sources = _sources()
+    node_files = _dockerfile("ps/Dockerfile") | node_sources
+    node = _Recipe("tfrig-node", "TENSORFLOW_IMAGE", tensorflow.tag, node_files, target="copied")
+    trainer_files = _dockerfile("trainer/Dockerfile") | trainer_sources
+    trainer = _Recipe("tfrig-trainer", "TENSORFLOW_IMAGE", tensorflow.tag, trainer_files, target="copied")
+
+    def absent(*recipes: _Recipe) -> list[_Recipe]:
+        return [recipe for recipe in recipes if not has_image(client, recipe.tag)]
+
+    def build(recipe: _Recipe, wheels: Sequence[Path] = ()) -> None:
+        _build(client, recipe, {f"wheels/{wheel.name}": wheel for wheel in wheels})
+        if not cuda:
+            client.api.tag(recipe.tag, recipe.repository, "latest")
+
+    if absent(tensorflow, node, trainer):
+        with _build_lock(), ThreadPoolExecutor() as pool:
+            if absent(tensorflow):
+                say(f"Downloading TensorFlow{' with CUDA' if cuda else ''} and its dependencies")
+                wheels = download_wheels(lock, _platform_of(client, base_name))
+                say(f"Building {tensorflow.tag}, which takes a few minutes, once")
+                build(tensorflow, wheels)
+            builds = []
+            for recipe in absent(node, trainer):
+                say(f"Building {recipe.tag}")
+                builds.append(pool.submit(build, recipe))
+            for started in builds:
+                started.result()
+    return Images(tensorflow.tag, node.tag, trainer.tag)
+
+
+def source_packages() -> dict[str, Path]:
+    """The folder of each of our packages, in a checkout or an installed copy. None is imported."""
+    folders = {}
+    for name in ("tfrig", "tfrig_ps", "tfrig_trainer"):
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin is None:
+            raise TfrigError(f"The package {name} is missing from this Python. Install tfrig again.")
+        folders[name] = Path(spec.origin).parent
+    return folders
+
+
+def _dockerfile(name: str) -> dict[str, bytes]:
+    return {"Dockerfile": (ASSETS / name).read_bytes()}
+
+
+def _sources() -> tuple[dict[str, bytes], dict[str, bytes]]:
+    """The files of the node image and of the trainer image, by their paths in the repository."""
+    packages = source_packages()
+    node = {"tfrig/__init__.py": (packages["tfrig"] / "__init__.py").read_bytes()}
+    node |= _read_tree(packages["tfrig"] / "common", "tfrig/common")
+    node |= _read_tree(packages["tfrig_ps"], "ps/tfrig_ps")
+    return node, node | _read_tree(packages["tfrig_trainer"], "trainer/tfrig_trainer")
+
+
+def _read_tree(folder: Path, prefix: str) -> dict[str, bytes]:
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return {
+        f"{prefix}/{path.as_posix()}": (folder / path).read_bytes()
+        for path in paths
+        if not any(part == "__pycache__" or part.startswith(".") for part in path.parts)
+    }
+
+
+@contextlib.contextmanager
+def _build_lock() -> Iterator[None]:
+    lock = filelock.FileLock(cache_folder() / "images.lock")
+    timeout_seconds = PIP_TIMEOUT_SECONDS + BUILD_TIMEOUT_SECONDS
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        say("Waiting for another tfrig command, which is building images")
+        try:
+            lock.acquire(timeout=timeout_seconds)
+        except filelock.Timeout:
+            raise TfrigError(
+                f"Another tfrig command has held {lock.lock_file} for {timeout_seconds} s. Stop it and retry."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _platform_of(client: docker.DockerClient, base: str) -> Platform:
+    """Asks the base image's own Python which wheels it can install."""
+    container = client.containers.create(base, ["-c", _PROBE], entrypoint="python3", network_mode="none")
+    try:
+        container.start()
+        container.wait(timeout=PROBE_TIMEOUT_SECONDS)
+        answer = container.logs().decode(errors="replace").strip()
+    except ENGINE_ERRORS as error:
+        answer = explanation(error)
+    finally:
+        container.remove(force=True)
+    found = re.search(r"^(\S+) (3\.\d+)\S* glibc 2\.(\d+)", answer, re.MULTILINE)
+    if found is None:
+        raise InputError(
+            f"The base image {base} needs python3 and glibc, but asking for them gave: {answer}\n"
+            "Set TFRIG_BASE_IMAGE to a Debian-based Python image, or unset it."
+        )
+    return Platform(machine=found[1], python_version=found[2], glibc_minor=int(found[3]))
+
+
+def _byte_code(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Hash-checked .pyc files (PEP 552). They save a build step; another Python version ignores them."""
+    compiled = {}
+    for name, source in files.items():
+        path = PurePosixPath(name)
+        if path.suffix == ".py":
+            with contextlib.suppress(SyntaxError):  # The import will report it.
+                code = marshal.dumps(compile(source, name, "exec", dont_inherit=True, optimize=0))
+                header = importlib.util.MAGIC_NUMBER + b"\3\0\0\0" + importlib.util.source_hash(source)
+                pyc = path.parent / "__pycache__" / f"{path.stem}.{sys.implementation.cache_tag}.pyc"
+                compiled[str(pyc)] = header + code
+    return compiled
+
+
+def _write_context(context: IO[bytes], files: Mapping[str, bytes], large: Mapping[str, Path]) -> None:
+    with tarfile.open(fileobj=context, mode="w") as archive:
+
+        def add(name: str, size: int, content: IO[bytes], executable: bool = False) -> None:
+            entry = tarfile.TarInfo(name)  # Root's and readable by all, whatever the file on the host is.
+            entry.size, entry.mode = size, 0o755 if executable else 0o644
+            archive.addfile(entry, content)
+
+        for name, content in sorted({**files, **_byte_code(files)}.items()):
+            add(name, len(content), io.BytesIO(content))
+        for name, path in large.items():
+            with path.open("rb") as stream:
+                add(name, path.stat().st_size, stream, executable=os.access(path, os.X_OK))
+    context.seek(0)
+
+
+def _build(client: docker.DockerClient, recipe: _Recipe, large: Mapping[str, Path]) -> None:
+    output: list[str] = []
+
+    def build() -> None:
+        # In the cache, since /tmp is often in memory and the CUDA wheels are large.
+        with tempfile.TemporaryFile(dir=cache_folder()) as context:
+            _write_context(context, recipe.files, large)
+            for event in client.api.build(
+                fileobj=context,
+                custom_context=True,
+                tag=recipe.tag,
+                target=recipe.target,
+                buildargs={recipe.parent_argument: recipe.parent},
+                network_mode="none",
+                use_config_proxy=False,
+                rm=True,
+                forcerm=True,
+                decode=True,
+            ):
+                output.append(event.get("stream", ""))
+                if "error" in event:
+                    raise docker.errors.DockerException(event["error"])
+
+    try:
+        within(BUILD_TIMEOUT_SECONDS, build)
+    except (OSError, *ENGINE_ERRORS) as error:
+        reason = f"not done after {BUILD_TIMEOUT_SECONDS} s" if isinstance(error, TimeoutError) else error
+        lines = re.sub(r"\x1b\[\d*m", "", "".join(output)).strip().splitlines()
+        raise TfrigError(
+            "\n".join([f"Could not build {recipe.tag}: {reason}", *lines[-15:]])
+            + "\nFix what these lines name, or check the engine's disk space with `docker system df`."
+        ) from error
+    finally:
+        for image_id in reversed(_wheel_stage_ids("".join(output))):
+            with contextlib.suppress(*ENGINE_ERRORS):  # Leftovers only take space.
+                client.api.remove_image(image_id, noprune=True)
+
+
+def _wheel_stage_ids(output: str) -> list[str]:
+    """The images that a build's output shows for its stage named ``wheels``, without the base."""
+    for stage in re.split(r"^Step \d+/\d+ : FROM ", output, flags=re.MULTILINE):
+        if re.match(r"\S+ AS wheels\n", stage):
+            return re.findall(r"^ ---> ([0-9a-f]{12})$", stage, re.MULTILINE)[1:]
+    return []
+
+
+def with_requirements(client: docker.DockerClient, images: Images, file: Path, *, cuda: bool) -> Images:
+    """The same images with a layer of the user's packages on top."""
+    # /opt/tfrig is on the import path already, which saves a build step.
+    files = {"Dockerfile": b"ARG IMAGE\nFROM ${IMAGE}\nCOPY packages /opt/tfrig\n", "key": requirements_key(file)}
+    node = _Recipe("tfrig-node", "IMAGE", images.node, files)
+    trainer = _Recipe("tfrig-trainer", "IMAGE", images.trainer, files)
+    if absent := [recipe for recipe in (node, trainer) if not has_image(client, recipe.tag)]:
+        lock = lock_file(client.version()["Arch"], cuda=cuda)
+        folder = install_requirements(file, lock, _platform_of(client, images.node))
+        packages = {f"packages/{path.relative_to(folder)}": path for path in folder.rglob("*") if path.is_file()}
+        say(f"Adding a layer with the packages of {file.name}")
+        with _build_lock(), ThreadPoolExecutor() as pool:
+            list(pool.map(lambda recipe: _build(client, recipe, packages), absent))
+    return Images(images.tensorflow, node.tag, trainer.tag)

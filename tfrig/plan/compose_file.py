@@ -1,0 +1,74 @@
+"""Finding the Compose file, and reading what tfrig needs from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tfrig.common.errors import InputError, check_range
+from tfrig.host.paths import ASSETS, require_utf8
+from tfrig.plan.shape import MAX_REPLICAS
+
+PACKAGED = ASSETS / "compose" / "compose.yaml"
+#: The label that marks a Compose file, and its containers, as tfrig's. Its value is the owner's uid.
+OWNER_LABEL = "tfrig.owner"
+SIZE_LIMIT_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class ComposeFile:
+    path: Path
+    text: bytes
+    scales: dict[str, int]
+    #: A CPU list written out as the workers' ``cpuset``, which then is the pool.
+    cpuset: str | None
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether it lies in site-packages, beside which nothing should be written."""
+        return self.path == PACKAGED and ASSETS.name == "_assets"
+
+
+def find_compose_file(name: str | None) -> Path:
+    if name is not None:
+        if not (path := Path(name)).is_file():
+            raise InputError(f"There is no Compose file {path}. Check the path given to -f.")
+        return path.resolve()
+    local = Path("compose/compose.yaml")
+    return local.resolve() if local.is_file() and OWNER_LABEL.encode() in local.read_bytes() else PACKAGED
+
+
+def read_compose_file(path: Path) -> ComposeFile:
+    if path.stat().st_size > SIZE_LIMIT_BYTES:
+        raise InputError(f"{path} is larger than 1 MiB, so it is hardly a Compose file. Check -f.")
+    require_utf8("The path", path)
+    text = path.read_bytes()
+    try:
+        document = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or (error if isinstance(error, ValueError) else "it is not text")
+        raise InputError(f"{path} is not valid YAML{where}: {problem}. Correct that line.") from None
+    services = document.get("services") if isinstance(document, dict) else None
+    for name in ("ps", "worker", "trainer"):
+        service = services.get(name) if isinstance(services, dict) else None
+        if not isinstance(service, dict) or OWNER_LABEL not in str(service.get("labels")):
+            raise InputError(f"{path} has no service {name} with the label {OWNER_LABEL}. Start from {PACKAGED}.")
+    assert services is not None
+    cpuset = services["worker"].get("cpuset")
+    return ComposeFile(
+        path,
+        text,
+        {"ps": _scale(path, "ps", services, 0), "worker": _scale(path, "worker", services, 1)},
+        None if cpuset in (None, "") or "$" in str(cpuset) else str(cpuset),
+    )
+
+
+def _scale(path: Path, name: str, services: dict[str, Any], minimum: int) -> int:
+    scale = services[name].get("scale", 1)
+    if type(scale) is not int or scale < minimum:
+        raise InputError(f"{path} gives {name} the scale {scale!r}. Write a plain number, {minimum} or more.")
+    check_range(f"The scale of {name} in {path}", scale, minimum, MAX_REPLICAS)
+    return scale

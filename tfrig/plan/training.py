@@ -1,0 +1,125 @@
+"""Checking a training job on the host, before any node is touched, and laying it out for the trainer."""
+
+import importlib.util
+import os
+import re
+import reprlib
+import symtable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from traceback import format_exception_only
+from typing import Any
+
+import numpy as np
+
+from tfrig.common import checkpoint
+from tfrig.common.checkpoint import Checkpoint
+from tfrig.common.errors import InputError
+from tfrig.common.folder import RunFolder
+from tfrig.common.job import BUILT_IN_MODELS, Job, Training, TrainSettings
+from tfrig.data import Dataset, load_dataset
+from tfrig.host.console import say
+from tfrig.host.paths import escape_bytes, require_utf8, unescape_bytes, user_path
+from tfrig.plan.needs import Mount, Needs
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    settings: TrainSettings
+    dataset: Dataset | None  # None where the model file's build_dataset() reads it on the workers
+    start: Checkpoint | None = None
+    resumed: RunFolder | None = None
+
+    @property
+    def model_file(self) -> Path | None:
+        return None if self.settings.model in BUILT_IN_MODELS else Path(self.settings.model)
+
+    @property
+    def data_name(self) -> str:
+        return self.dataset.name if self.dataset else Path(self.settings.data or "build_dataset()").name
+
+    @property
+    def data_sha256(self) -> str:
+        return self.dataset.sha256 if self.dataset else ""
+
+    def needs(self) -> Needs:
+        streamed = None if self.dataset else self.settings.data
+        volumes = (Mount(Path(streamed), streamed),) if streamed else ()
+        return Needs(code=self.model_file.parent if self.model_file else None, volumes=volumes)
+
+    def lay_out(self, job: Job, folder: RunFolder, code: str | None) -> None:
+        for name in ("x_train", "y_train", "x_test", "y_test") if self.dataset else ():
+            np.save(folder.array(name), getattr(self.dataset, name))
+        job.result.dataset = self.data_name
+        if self.start and self.resumed:
+            checkpoint.save(folder.checkpoints, self.start)
+            say(f"Resuming run {self.resumed.path.name} after its first {self.start.header.examples:,} examples.")
+            job.result.config["resumed_from"] = escape_bytes(self.resumed.path.name)
+            job.result.config["resumed_examples"] = self.start.header.examples
+        job.training = Training(
+            settings=self.settings,
+            data_sha256=self.data_sha256,
+            data_scale=self.dataset.scale if self.dataset else 1,
+            model_file=f"{code}/{self.model_file.name}" if self.model_file else None,
+            streams=self.dataset is None,
+            resume=self.start is not None,
+        )
+
+
+def plan_training(given: dict[str, Any], resume: RunFolder | None) -> TrainingPlan:
+    """``given`` are the fields of TrainSettings that the user named."""
+    if isinstance(steps := given.get("local_steps"), str):
+        if not re.fullmatch(r"auto|-?\d{1,20}", steps):
+            raise InputError(f"--local-steps is {reprlib.repr(steps)}. Give a whole number up to 1000000, or auto.")
+        given = given | {"local_steps": None if steps == "auto" else int(steps)}
+    if resume is None:
+        return _plan(replace(TrainSettings(data=os.environ.get("TFRIG_DATA") or None), **given))
+    start = checkpoint.load_newest(resume.checkpoints, say)
+    saved = start.header.settings
+    saved = replace(saved, data=saved.data and unescape_bytes(saved.data))
+    for name in ("worker_batch_size", "seed"):
+        if given.get(name, getattr(saved, name)) != getattr(saved, name):
+            raise InputError(
+                f"Run {resume.path.name} has {name} {getattr(saved, name)}, which sets the order of its examples. "
+                "Leave that flag out to resume it."
+            )
+    plan = _plan(replace(saved, **given))
+    if plan.data_sha256 != start.header.data_sha256:
+        raise InputError(
+            f"Run {resume.path.name} trained on other data than {plan.settings.data or plan.data_name} holds now. "
+            "Pass the same data with --data, or start a new run."
+        )
+    if (plan.settings.epochs or 0) < start.header.position.next_epoch:
+        raise InputError(f"Run {resume.path.name} is past epoch {plan.settings.epochs} already. Raise --epochs.")
+    return replace(plan, start=start, resumed=resume)
+
+
+def _plan(settings: TrainSettings) -> TrainingPlan:
+    """With absolute paths, so that the run can be resumed from any folder."""
+    data = user_path(settings.data) if settings.data else None
+    settings = replace(settings, data=escape_bytes(str(data.resolve())) if data else None)
+    if settings.model not in BUILT_IN_MODELS:
+        model = user_path(settings.model)
+        settings = replace(settings, model=str(model.resolve()))
+        require_utf8("The path", settings.model)
+        if "build_dataset" in _names_in_model_file(model):
+            if data and not data.exists():
+                raise InputError(f"There is no {data}. Check the path given to --data.")
+            require_utf8("The path", data.resolve() if data else "")
+            return TrainingPlan(settings, None)
+    return TrainingPlan(settings, load_dataset(data))
+
+
+def _names_in_model_file(path: Path) -> set[str]:
+    """What the file defines at its top level, found without running it."""
+    if not path.is_file():
+        raise InputError(f"There is no model file {path}. Check the path given to --model.")
+    try:
+        source = importlib.util.decode_source(path.read_bytes())
+        symbols = symtable.symtable(source, str(path), "exec").get_symbols()
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{path} is not valid Python:\n{''.join(format_exception_only(error)).rstrip()}") from None
+    names = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    if "build_model" not in names and "import *" not in source:
+        raise InputError(f"{path} defines no build_model(). Add that function, returning a Keras model.")
+    return names

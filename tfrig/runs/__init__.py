@@ -1,0 +1,1 @@
+"""The folder of runs, and what can be read from a saved one."""

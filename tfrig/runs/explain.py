@@ -1,0 +1,27 @@
+"""From a run's saved measurements to its findings and its report. No cluster is needed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tfrig.common.folder import RunFolder, replacing
+from tfrig.common.record import Result
+from tfrig.common.timeline import Timeline
+from tfrig.findings import find
+from tfrig.report import render_report
+from tfrig.runs.folders import read_document
+
+Explained = tuple[Result, Timeline]
+
+
+def explain(folder: RunFolder, result: Result | None = None) -> Explained:
+    result = result or read_document(folder.result, Result)
+    # A trainer that was killed in its first seconds leaves no timeline.
+    timeline = read_document(folder.timeline, Timeline) if folder.timeline.exists() else Timeline()
+    result.findings = find(result, timeline)
+    return result, timeline
+
+
+def write_report(path: Path, runs: Sequence[Explained], titles: Sequence[str] | None = None) -> None:
+    page = render_report(runs, titles)
+    with replacing(path) as file:
+        file.write(page.encode(errors="replace"))

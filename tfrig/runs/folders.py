@@ -1,0 +1,82 @@
+"""The folder of runs: making a run's folder, and finding and reading one later."""
+
+import json
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from tfrig.common.errors import InputError
+from tfrig.common.folder import RunFolder
+from tfrig.common.record import FORMAT, Event
+from tfrig.host.console import say
+
+Document = TypeVar("Document", bound=BaseModel)
+
+
+def name_run(runs: Path) -> RunFolder:
+    return RunFolder(runs / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+def create_run(folder: RunFolder) -> None:
+    try:
+        folder.work.mkdir(parents=True)
+        folder.logs.mkdir()
+    except OSError as error:
+        raise InputError(
+            f"The run's folder cannot be made in {folder.path.parent}: {error.strerror}. Work in another folder."
+        ) from None
+
+
+def mark_latest(folder: RunFolder) -> None:
+    link = folder.path.with_name(f".latest-{folder.path.name}")
+    with suppress(OSError):  # find_run() does without, where a file system has no links
+        link.symlink_to(folder.path.name)
+        link.replace(folder.path.with_name("latest"))
+    link.unlink(missing_ok=True)
+
+
+def find_run(runs: Path, name: str | Path) -> RunFolder:
+    """A run by its id, its path or ``latest``."""
+    for path in (runs / name, Path(name)):
+        path = path.parent if path.name == "result.json" else path
+        if (path / "result.json").is_file() or (path / "checkpoints").is_dir():
+            return RunFolder(path.resolve())
+    known = sorted(path.parent.name for path in runs.glob("[0-9]*/result.json"))
+    if name == "latest" and known and not (runs / name).is_symlink():
+        return RunFolder(runs / known[-1])
+    hint = f"The newest are {', '.join(known[-3:])}." if known else "Start one with `tfrig train`."
+    raise InputError(f"There is no saved run {name} in {runs}. {hint}")
+
+
+def read_document(path: Path, kind: type[Document]) -> Document:
+    try:
+        fields = json.loads(path.read_bytes(), parse_int=_figure, parse_float=_figure, parse_constant=_figure)
+        if fields["format"] > FORMAT:
+            raise InputError(f"{path} has format {fields['format']}, from a newer tfrig. Upgrade to read it.")
+        return kind.model_validate(fields)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. If the run is still going on, wait for its end.") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(f"{path} is damaged, or is not tfrig's. Choose another run.") from None
+
+
+def _figure(text: str) -> float:
+    if not abs(float(text)) < 1e100:  # no run measures that, and arithmetic on it would overflow
+        raise ValueError(text)
+    return int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def add_note(folder: RunFolder, kind: str, node: str, detail: str) -> None:
+    """Add an event to a run that is going on."""
+    note = Event(seconds=time.time(), kind=kind, node=node, detail=detail)
+    try:
+        with folder.notes.open("a") as file:
+            file.write(note.model_dump_json() + "\n")
+    except FileNotFoundError:
+        pass  # the run is not under way yet, or has just ended
+    except OSError as error:
+        say(f"{detail} The run's record will lack this event: {error.strerror}.")

@@ -1,0 +1,67 @@
+"""What a runtime owns: everything that depends on where the nodes live."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from tfrig.common.errors import InputError, TfrigError
+from tfrig.common.folder import RunFolder
+from tfrig.common.job import Nodes
+from tfrig.common.record import Role
+from tfrig.plan.needs import Needs
+from tfrig.plan.shape import Shape
+from tfrig.runtimes.trainer import Trainer
+
+WITHOUT_DOCKER = "`tfrig train` and `tfrig run` work without it, on local processes that last for one command."
+
+
+class NodeStatus(BaseModel):
+    name: str
+    role: Role
+    target: str
+    cpus: list[int] | None  # as the node's kernel reports them
+    gpu: str | None
+    health: str
+
+
+@dataclass(frozen=True)
+class Prepared:
+    nodes: Nodes
+    code: str | None  # the user's folder as the nodes see it
+    #: Called once the run's folder holds the job. It gets those files to the trainer, and starts that.
+    start_trainer: Callable[[], Trainer]
+
+
+class Runtime(ABC):
+    """Only ``prepare`` is required. The rest is for nodes that stay up between commands. All raise TfrigError."""
+
+    name: str
+
+    @abstractmethod
+    def prepare(self, shape: Shape, needs: Needs, folder: RunFolder) -> Prepared:
+        """Get the nodes ready for a run. The run's own folder does not exist yet."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise Unavailable if this machine lacks what a run needs."""
+
+    def up(self, shape: Shape) -> None:
+        raise self._no_lasting_nodes()
+
+    def down(self) -> bool:
+        """Returns whether there was anything to remove."""
+        raise self._no_lasting_nodes()
+
+    def status(self) -> list[NodeStatus]:
+        raise self._no_lasting_nodes()
+
+    def logs(self) -> dict[str, str]:
+        raise self._no_lasting_nodes()
+
+    def fault(self, kind: str, node: str) -> str:
+        """Returns a sentence that says what was done, and adds it to the events of a run that is going on."""
+        raise self._no_lasting_nodes()
+
+    def _no_lasting_nodes(self) -> TfrigError:
+        return InputError(f"This command needs Docker, and TFRIG_RUNTIME is {self.name}. {WITHOUT_DOCKER}")

@@ -1,0 +1,107 @@
+"""The commands on a Compose cluster, and getting it ready for a run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tfrig.common.errors import TfrigError
+from tfrig.common.folder import RunFolder
+from tfrig.common.job import Nodes
+from tfrig.common.protocol import GRPC_PORT
+from tfrig.host.project import Project
+from tfrig.images.base import find_base
+from tfrig.images.engine import ENGINE_ERRORS, connect, explanation
+from tfrig.plan.needs import Mount, Needs
+from tfrig.plan.shape import Shape
+from tfrig.runtimes.contract import NodeStatus, Prepared, Runtime
+from tfrig.runtimes.docker.additions import Additions, readable_copy
+from tfrig.runtimes.docker.compose import compose_program
+from tfrig.runtimes.docker.faults import apply_fault
+from tfrig.runtimes.docker.nodes import ask_agents
+from tfrig.runtimes.docker.stack import Stack
+from tfrig.runtimes.docker.trainer import RUNS, TrainerContainer, clear_old_trainer, trainer_name
+
+#: Where containers see the user's code.
+CODE = "/code"
+
+
+@contextmanager
+def _naming_the_engine() -> Iterator[None]:
+    try:
+        yield
+    except ENGINE_ERRORS as error:
+        raise TfrigError(f"The Docker engine failed: {explanation(error)}. Check `docker info`.") from error
+
+
+class DockerRuntime(Runtime):
+    name = "docker"
+
+    def __init__(self, project: Project, file: Path) -> None:
+        self._stack = Stack(connect(), project, file)
+
+    @_naming_the_engine()
+    def check(self) -> None:
+        compose_program()
+        find_base(self._stack.client)
+
+    @_naming_the_engine()
+    def up(self, shape: Shape) -> None:
+        self._stack.up(shape, during_run=self._stack.project.active_run() is not None)
+
+    @_naming_the_engine()
+    def down(self) -> bool:
+        return self._stack.down()
+
+    @_naming_the_engine()
+    def status(self) -> list[NodeStatus]:
+        containers, nodes = self._stack.nodes(), []
+        agents = ask_agents(self._stack.client, containers)
+        workers = [container for container in containers if container.role == "worker"]
+        for node in containers:
+            agent, gpu, target = agents.get(node.name), None, f"grpc://{node.name}:{GRPC_PORT}"
+            if agent and agent.gpus and node in workers:  # the one in use, else the one that a run will give it
+                gpu = agent.gpu or agent.gpus[workers.index(node) % len(agent.gpus)]
+            cpus = agent.cpus if agent else None
+            nodes.append(
+                NodeStatus(name=node.name, role=node.role, target=target, cpus=cpus, gpu=gpu, health=node.health)
+            )
+        return nodes
+
+    @_naming_the_engine()
+    def logs(self) -> dict[str, str]:
+        return {
+            node.name: self._stack.client.api.logs(node.id).decode(errors="replace") for node in self._stack.nodes()
+        }
+
+    @_naming_the_engine()
+    def fault(self, kind: str, node: str) -> str:
+        return apply_fault(self._stack, kind, node)
+
+    @_naming_the_engine()
+    def prepare(self, shape: Shape, needs: Needs, folder: RunFolder) -> Prepared:
+        stack, runs = self._stack, folder.path.parent
+        clear_old_trainer(stack)
+        code = [Mount(readable_copy(needs.code, stack.project.state), CODE)] if needs.code else []
+        node_mounts = [*needs.volumes]
+        if needs.code_on_nodes:
+            # All the runs, not this one, so that the next run of the script needs no new containers.
+            runs.mkdir(parents=True, exist_ok=True)
+            if os.getuid() == 0:
+                runs.chmod(runs.stat().st_mode | 0o011)
+            node_mounts += [*code, Mount(runs, RUNS, read_only=False)]
+        # What an earlier run added to the nodes stays unless this one needs something else: no need to recreate them.
+        mounts = node_mounts if node_mounts and not needs.single else stack.state().additions.mounts
+        stack.up(
+            shape,
+            during_run=False,
+            additions=Additions(mounts=mounts, requirements=needs.requirements).if_still_there(),
+        )
+        state = stack.state()
+        workers, ps = (0 if needs.single else len(state.numbers[role]) for role in ("worker", "ps"))
+        nodes = Nodes(trainer_name=trainer_name(stack), workers=workers, ps=ps, gpus=bool(state.gpus))
+        nodes.services, nodes.trainer_in_container = {"ps": "ps", "worker": "worker"}, True
+        trainer_mounts = [*needs.volumes, *code]
+        return Prepared(
+            nodes, CODE if code else None, lambda: TrainerContainer(stack, folder, trainer_mounts, needs.single)
+        )

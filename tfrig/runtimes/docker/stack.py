@@ -1,0 +1,249 @@
+"""Bringing a project's Compose cluster up, to a new shape, and down."""
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import docker
+from pydantic import BaseModel
+
+from tfrig.common.cpuset import format_cpus
+from tfrig.common.errors import InputError
+from tfrig.common.folder import write_json
+from tfrig.host.console import say
+from tfrig.host.project import Project
+from tfrig.images.base import find_base
+from tfrig.images.build import ensure_images, with_requirements
+from tfrig.plan.compose_file import PACKAGED, ComposeFile, read_compose_file
+from tfrig.plan.cpus import CpuPlan, allowed_cpus, describe_sharing, plan_cpus
+from tfrig.plan.gpus import list_gpus, select_gpus
+from tfrig.plan.shape import Shape, check_memory, replica_count
+from tfrig.runtimes.docker import machine
+from tfrig.runtimes.docker.additions import Additions
+from tfrig.runtimes.docker.compose import Compose, compose_program
+from tfrig.runtimes.docker.nodes import PROJECT_LABEL, Container, ask_agents, await_healthy, list_containers, pin
+
+ROLES = ("ps", "worker")
+#: How long `down` lets a trainer save its run.
+TRAINER_STOP_SECONDS = 30
+
+
+class State(BaseModel):
+    """What the last ``up`` left, which is how the next one tells an edit from scaling by hand."""
+
+    scales: dict[str, int] = {}  # as the Compose file had them
+    numbers: dict[str, list[int]] = {}
+    cpuset: str | None = None  # as the Compose file had it
+    cpus: str | None = None
+    gpus: str | None = None
+    additions: Additions = Additions()
+    files: tuple[Path, ...] = ()
+    variables: dict[str, str] = {}
+    fingerprint: str = ""
+
+
+class Stack:
+    def __init__(self, client: docker.DockerClient, project: Project, file: Path) -> None:
+        self.client = client
+        self.project = project
+        self.file = file
+
+    def containers(self) -> list[Container]:
+        return list_containers(self.client, self.project.name)
+
+    def nodes(self) -> list[Container]:
+        return [container for container in self.containers() if container.role != "trainer"]
+
+    def state(self) -> State:
+        try:
+            return State.model_validate_json((self.project.state / "cluster.json").read_bytes())
+        except (OSError, ValueError):
+            return State()
+
+    def compose(self) -> Compose:
+        """Compose as the last ``up`` called it."""
+        state = self.state()
+        files = state.files if state.files and all(path.exists() for path in state.files) else (self.file,)
+        return Compose(self.project.name, files, state.variables)
+
+    def up(self, shape: Shape, *, during_run: bool, additions: Additions | None = None) -> None:
+        """Make the cluster match ``shape`` and the Compose file. During a run, nothing is built or recreated."""
+        compose_program()
+        with self.project.changing():
+            file, nodes, info = read_compose_file(self.file), self.nodes(), self.client.info()
+            was_down = not nodes
+            before = State() if was_down else self.state()
+            during_run = during_run and bool(before.variables)
+            counts = self._counts(shape, file, before, nodes, during_run)
+            check_memory(counts["worker"], counts["ps"], info["MemTotal"])
+            cpus = shape.cpus or (file.cpuset if file.cpuset != before.cpuset else before.cpus)
+            state = State(scales=file.scales, cpuset=file.cpuset, cpus=cpus, gpus=shape.gpus or before.gpus)
+            if during_run:
+                self._refuse_changes_during_run(before, state, counts)
+                state.additions, state.files, state.variables = before.additions, before.files, dict(before.variables)
+            else:
+                state.additions = additions or before.additions.if_still_there()
+                state.files, state.variables = self._configure(file, state, info)
+            topology = machine.engine_topology(self.client, info, state.variables["TFRIG_NODE_IMAGE"])
+            pool = allowed_cpus(topology, cpus, os.environ.get("TFRIG_CPUSET"))
+            plan = plan_cpus(pool, counts["worker"], counts["ps"])
+            state.variables["TFRIG_CPUS"] = format_cpus(cpu.id for cpu in pool)
+            state.variables["TFRIG_TRAINER_CPUS"] = format_cpus(plan.trainer)
+
+            compose = Compose(self.project.name, state.files, state.variables)
+            if not file.is_installed:
+                with suppress(OSError):  # a read-only checkout only loses plain Compose
+                    compose.write_env_file()
+            if was_down and not self.project.is_scratch:
+                say(f"Starting the cluster {self.project.name}. It stays up until `tfrig down` or `make down`.")
+            try:
+                if _fingerprint(compose, counts, nodes) != before.fingerprint:
+                    nodes = self._create(compose, counts, nodes, during_run)
+                state.numbers = {role: [node.number for node in nodes if node.role == role] for role in ROLES}
+                state.fingerprint = "" if during_run else _fingerprint(compose, counts, nodes)
+                write_json(self.project.state / "cluster.json", state)
+                self._pin_and_start(plan)
+            except BaseException:
+                if was_down:
+                    self._remove_all()  # a first start that fails leaves nothing behind
+                raise
+
+    def down(self) -> bool:
+        """Remove the containers and the network, and return whether there was a container."""
+        with self.project.changing():
+            containers = self.containers()
+            for trainer in (container for container in containers if container.role == "trainer"):
+                with suppress(docker.errors.APIError):  # its command removes it when it ends
+                    self.client.api.stop(trainer.id, timeout=TRAINER_STOP_SECONDS)
+            self._remove_all()
+        return bool(containers)
+
+    def _counts(
+        self, shape: Shape, file: ComposeFile, before: State, nodes: list[Container], during_run: bool
+    ) -> dict[str, int]:
+        counts = {}
+        for role, flag in (("ps", shape.ps), ("worker", shape.workers)):
+            present, scale = [node.number for node in nodes if node.role == role], file.scales[role]
+            scale_before = before.scales.get(role, scale) if nodes else None
+            started = before.numbers.get(role, present)
+            # A run's ps tasks cannot be scaled, so one that is missing then was lost, whatever its number.
+            counted = started if during_run and role == "ps" else present
+            counts[role] = replica_count(flag, scale, scale_before, counted, started)
+            if flag is None and scale_before not in (None, scale):
+                say(f"The scale of {role} in {file.path.name} is now {scale}: going from {len(present)} to {scale}.")
+            elif flag is None and counts[role] < len(started):
+                flag_for_all = f"{'--ps' if role == 'ps' else '--workers'} {len(started)}"
+                say(f"{role} was scaled down to {counts[role]} by hand, and stays so. {flag_for_all} undoes that.")
+        counts["worker"] = counts["worker"] or file.scales["worker"]
+        return counts
+
+    def _refuse_changes_during_run(self, before: State, state: State, counts: dict[str, int]) -> None:
+        if state.gpus != before.gpus or counts["ps"] != len(before.numbers["ps"]):
+            raise InputError(
+                "A run is going on, and only its workers and CPUs can change meanwhile. "
+                "Stop it with Ctrl-C, then pass the new --ps or --gpus to `tfrig train --resume latest`."
+            )
+
+    def _configure(
+        self, file: ComposeFile, state: State, info: dict[str, Any]
+    ) -> tuple[tuple[Path, ...], dict[str, str]]:
+        """The Compose files and their variables, with the images built."""
+        files: tuple[Path, ...] = (file.path,)
+        uid, gid = machine.container_user(info, os.getuid(), os.getgid())
+        variables = {"TFRIG_OWNER": str(os.getuid()), "TFRIG_USER": f"{uid}:{gid}"}
+        if state.gpus:
+            gpus = select_gpus(state.gpus, os.environ, list_gpus())
+            machine.check_gpu_support(self.client, find_base(self.client), gpus)
+            override = file.path.with_name("compose.gpu.yaml")
+            files += (override if override.exists() else PACKAGED.with_name(override.name),)
+            variables["TFRIG_GPU_IDS"] = ",".join(gpu.uuid for gpu in gpus)
+        images = ensure_images(self.client, cuda=bool(state.gpus))
+        if state.additions.mounts:
+            files += (state.additions.write_override(self.project.state),)
+        if state.additions.requirements:
+            images = with_requirements(self.client, images, state.additions.requirements, cuda=bool(state.gpus))
+        return files, variables | {"TFRIG_NODE_IMAGE": images.node, "TFRIG_TRAINER_IMAGE": images.trainer}
+
+    def _create(
+        self, compose: Compose, counts: dict[str, int], old: Sequence[Container], during_run: bool
+    ) -> list[Container]:
+        """Containers are created stopped, so that each is pinned before its first instruction."""
+        scales = [word for role in ROLES for word in ("--scale", f"{role}={counts[role]}")]
+        compose.run("up", "--no-start", "--no-build", *(["--no-recreate"] if during_run else []), *scales, *ROLES)
+        nodes = self.nodes()
+        old_ids = {node.name: node.id for node in old}
+        if recreated := [node.name for node in nodes if old_ids.get(node.name, node.id) != node.id]:
+            say(f"Recreated {', '.join(recreated)}: their image, mounts or settings changed.")
+        return nodes
+
+    def _pin_and_start(self, plan: CpuPlan) -> None:
+        containers = self.containers()
+        sets = {"ps": iter(plan.ps), "worker": iter(plan.workers)}
+        planned = {c: plan.trainer if c.role == "trainer" else next(sets[c.role], plan.trainer) for c in containers}
+
+        def settle(container: Container) -> bool:
+            if container.role == "trainer":
+                with suppress(docker.errors.NotFound):  # its run may end at any moment
+                    pin(self.client, container, planned[container])
+                return False
+            changed = pin(self.client, container, planned[container])
+            if container.state in ("created", "exited"):
+                self.client.api.start(container.id)
+                return True
+            return changed
+
+        with ThreadPoolExecutor(4) as pool:
+            changed = [c for c, change in zip(containers, pool.map(settle, containers), strict=True) if change]
+        nodes = [node for node in self.nodes() if node.health not in ("paused", "disconnected")]
+        await_healthy(self.client, self.project.name, {node.id for node in nodes})
+        for node in self.nodes():
+            if node.health in ("paused", "disconnected"):
+                say(f"{node.name} is {node.health}. `tfrig fault clear {node.name}` brings it back.")
+        if not changed:
+            return
+        reports = ask_agents(self.client, nodes)
+        wanted = {container.name: cpus for container, cpus in planned.items()}
+        if unpinned := [name for name, report in reports.items() if report.cpus != wanted[name]]:
+            say(
+                f"Not pinned: the engine did not apply the CPU sets of {', '.join(unpinned)}. "
+                "A rootless engine needs the cpuset controller delegated to it."
+            )
+        workers = {
+            node.name: reports[node.name].cpus or [] for node in nodes if node.role == "worker" and node.name in reports
+        }
+        if sharing := describe_sharing(workers):
+            say(f"Workers share cores: {sharing}")
+
+    def remove(self, container: Container) -> None:
+        try:
+            self.client.api.remove_container(container.id, force=True, v=True)
+        except docker.errors.APIError as error:
+            if error.status_code not in (404, 409):  # gone, or going already
+                raise
+            with suppress(docker.errors.NotFound):
+                self.client.api.wait(container.id, timeout=60, condition="removed")
+
+    def _remove_all(self) -> None:
+        """By label and without Compose, so that it works even when the Compose file is broken or gone."""
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(self.remove, self.containers()))
+        for network in self.client.api.networks(filters={"label": f"{PROJECT_LABEL}={self.project.name}"}):
+            if network["Internal"]:  # any other is not ours
+                self.client.api.remove_network(network["Id"])
+        (self.project.state / "cluster.json").unlink(missing_ok=True)
+
+
+def _fingerprint(compose: Compose, counts: dict[str, int], nodes: Sequence[Container]) -> str:
+    """While this stays the same, Compose has nothing to do, and a second is saved by not asking it."""
+    inputs = [
+        [path.read_bytes().hex() for path in compose.files],
+        compose.variables,
+        counts,
+        [n.id for n in nodes],
+    ]
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()

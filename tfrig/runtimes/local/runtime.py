@@ -1,0 +1,114 @@
+"""A run whose trainer and nodes are processes of this machine."""
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from random import SystemRandom
+
+import psutil
+
+from tfrig.common.errors import InputError
+from tfrig.common.folder import RunFolder
+from tfrig.common.job import Address, Nodes
+from tfrig.common.protocol import AGENT_PORT_OFFSET
+from tfrig.common.record import Role
+from tfrig.common.topology import read_topology
+from tfrig.host.console import say
+from tfrig.host.project import Project
+from tfrig.plan.compose_file import read_compose_file
+from tfrig.plan.cpus import allowed_cpus, describe_sharing, plan_cpus
+from tfrig.plan.gpus import list_gpus, select_gpus
+from tfrig.plan.needs import Needs
+from tfrig.plan.shape import Shape, check_memory
+from tfrig.runtimes.contract import Prepared, Runtime
+from tfrig.runtimes.local import supervisor
+from tfrig.runtimes.local.isolation import UNSHARE, choose_isolation
+from tfrig.runtimes.local.python import tensorflow_environment
+from tfrig.runtimes.local.supervisor import Process, Supervision
+from tfrig.runtimes.trainer import Trainer
+
+#: -P keeps the current folder off the import path, where a user's file could hide a module.
+RUN_MODULE = [sys.executable, "-P", "-m"]
+#: Below the range from which the kernel takes ports for outgoing connections.
+FIRST_PORTS = range(10_000, 30_000, 2 * AGENT_PORT_OFFSET)
+
+
+class TrainerProcess(Trainer):
+    """The trainer and any nodes of its run, under supervisor.py. They use the run's folder where it is."""
+
+    def __init__(self, plan: Supervision, environment: dict[str, str], log: Path) -> None:
+        # By its file, since importing its package would delay every run.
+        command = [sys.executable, "-P", supervisor.__file__, plan.model_dump_json()]
+        super().__init__([*UNSHARE, *command] if plan.in_namespace else command, os.environ | environment, log)
+
+    def kill(self) -> None:
+        with suppress(psutil.Error):  # scripts have process groups of their own
+            for process in psutil.Process(self._process.pid).children(True) if self._process.poll() is None else ():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def trainer_alone(folder: RunFolder, cpus: list[int], gpus: str) -> Supervision:
+    trainer = Process(command=[*RUN_MODULE, "tfrig_trainer", str(folder.path)], cpus=cpus, gpus=gpus)
+    return Supervision(host_pid=os.getpid(), trainer=trainer)
+
+
+class LocalRuntime(Runtime):
+    name = "local"
+
+    def __init__(self, project: Project, compose_file: Path) -> None:
+        self._project = project
+        self._compose_file = compose_file
+
+    def prepare(self, shape: Shape, needs: Needs, folder: RunFolder) -> Prepared:
+        if moved := [mount for mount in needs.volumes if Path(mount.target).resolve() != mount.source]:
+            raise InputError(
+                f"Showing {moved[0].source} as {moved[0].target} needs Docker. "
+                "Local processes see this machine's files where they are, so use that path."
+            )
+        file = read_compose_file(self._compose_file)
+        workers, ps = shape.workers or file.scales["worker"], file.scales["ps"] if shape.ps is None else shape.ps
+        check_memory(workers, ps, psutil.virtual_memory().total)
+        pool = allowed_cpus(read_topology(), shape.cpus or file.cpuset, os.environ.get("TFRIG_CPUSET"))
+        plan = plan_cpus(pool, workers, ps)
+        gpus = ",".join(gpu.uuid for gpu in select_gpus(shape.gpus, os.environ, list_gpus())) if shape.gpus else ""
+        in_namespace = choose_isolation()
+        environment = tensorflow_environment(cuda=bool(gpus), requirements=needs.requirements)
+
+        nodes = Nodes(trainer_name=f"{self._project.name}-trainer", workers=0, ps=0, gpus=bool(gpus))
+        if needs.single:
+            processes = trainer_alone(folder, [cpu.id for cpu in pool], gpus)
+        else:
+            processes, ports = trainer_alone(folder, plan.trainer, gpus=""), _free_ports()
+            nodes.workers, nodes.ps = workers, ps
+            roles: dict[Role, list[list[int]]] = {"ps": plan.ps, "worker": plan.workers}
+            for role, cpu_sets in roles.items():
+                for number, cpus in enumerate(cpu_sets, start=1):
+                    name, port = f"{self._project.name}-{role}-{number}", next(ports)
+                    command = [*RUN_MODULE, "tfrig_ps", "--no-container", "--host=127.0.0.1", f"--port={port}"]
+                    processes.nodes.append(Process(command=command, cpus=cpus, gpus=gpus if role == "worker" else ""))
+                    nodes.addresses.append(Address(name=name, role=role, host="127.0.0.1", port=port))
+            names = [address.name for address in nodes.addresses if address.role == "worker"]
+            if sharing := describe_sharing(dict(zip(names, plan.workers, strict=True))):
+                say(f"Workers share cores: {sharing}")
+        processes.in_namespace, log = in_namespace, folder.log(nodes.trainer_name)
+        return Prepared(
+            nodes, str(needs.code) if needs.code else None, lambda: TrainerProcess(processes, environment, log)
+        )
+
+
+def _free_ports() -> Iterator[int]:
+    """Ports that are free, each with its agent's port."""
+    candidates = [first + step for first in FIRST_PORTS for step in range(AGENT_PORT_OFFSET)]
+    SystemRandom().shuffle(candidates)
+    for port in candidates:
+        with suppress(OSError):
+            with socket.create_server(("", port)), socket.create_server(("", port + AGENT_PORT_OFFSET)):
+                pass
+            yield port

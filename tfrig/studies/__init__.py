@@ -1,0 +1,1 @@
+"""The labs and the benchmark. Both use the API, on clusters of their own."""

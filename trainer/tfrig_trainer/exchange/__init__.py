@@ -1,0 +1,1 @@
+"""The loop's Exchange, as TensorFlow graphs and sessions."""

@@ -1,0 +1,193 @@
+"""The loop's Exchange on a real cluster: it runs parameter_server.py's graphs. No call outlasts the loss of a ps."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfrig.common.checkpoint import Arrays
+from tfrig.common.errors import TfrigError
+from tfrig.common.job import TrainSettings
+from tfrig_trainer.exchange.multi_chunk import MultiChunkCalls
+from tfrig_trainer.exchange.parameter_server import PS_JOB, TRAINER_JOB, WORKER_JOB, PsGraph, ShardOps, encode_request
+from tfrig_trainer.exchange.sessions import Master, Session
+from tfrig_trainer.exchange.step import Step
+from tfrig_trainer.exchange.worker_link import LinkGraph, WorkerLink, op_costs
+from tfrig_trainer.model.stream import stream_start
+from tfrig_trainer.nodes.call_thread import CallThread
+from tfrig_trainer.nodes.client import POLL_SECONDS, NodeClient
+from tfrig_trainer.nodes.directory import NodeDirectory
+from tfrig_trainer.nodes.loss import Cause, Loss, describe_error
+from tfrig_trainer.nodes.servers import Servers
+from tfrig_trainer.record.recorder import Recorder
+from tfrig_trainer.train.contract import Attempt, ChunkStats, PsLost
+
+T = TypeVar("T")
+#: A ps whose heartbeat goes on while a call to it takes this long counts as lost all the same.
+PS_CALL_SECONDS = 300.0
+
+
+class ClusterExchange:
+    def __init__(
+        self,
+        settings: TrainSettings,
+        step: Step,
+        master: Master,
+        directory: NodeDirectory,
+        servers: Servers,
+        recorder: Recorder,
+        ps: Sequence[NodeClient],
+    ) -> None:
+        """With no ps, the trainer's own server holds the weights."""
+        self._seed, self._step, self._master, self._ps = settings.seed, step, master, ps
+        self._directory, self._servers, self._recorder = directory, servers, recorder
+        self._shards = ShardOps(step.layout, on_trainer=not ps)
+        self._graph, self._ps_thread = PsGraph(self._shards), CallThread()
+        self._session: Session
+        self._link_graphs: dict[bool, LinkGraph] = {}  # by whether the worker has a GPU
+        self._links: dict[NodeClient, WorkerLink] = {}
+        self._joins, self._keys = itertools.count(), itertools.count()
+        self._calls: dict[Attempt, tuple[int, Future[Any]]] = {}  # with the key that each stages under
+        self._unwanted: dict[int, Future[Any]] = {}  # calls whose change must go, should they still stage one
+        self._multi_chunk = MultiChunkCalls(settings, step, self._shards, master, ps, self._throw_away)
+
+    # A weight's round trip.
+
+    def submit(self, attempt: Attempt) -> Future[list[ChunkStats]]:
+        key, started = next(self._keys), time.monotonic()
+        requests = [
+            encode_request(self._step.train.indexes(self._seed, chunk), chunk.seed(self._seed), progress)
+            for chunk, _, progress in attempt.requests
+        ]
+
+        def stats(figures: Sequence[Any]) -> list[ChunkStats]:
+            return [self._stats(one, time.monotonic() - started) for one in figures]
+
+        def pull_step_and_stage() -> list[ChunkStats]:
+            graph = link.graph
+            figures, _ = link.session.run([graph.figures, graph.stage], {graph.request: requests[0], graph.key: key})
+            link.last_call_seconds = time.monotonic() - started
+            return stats([figures])
+
+        if attempt.is_multi_chunk:
+            call = self._multi_chunk.submit(key, requests, [request.share for request in attempt.requests], stats)
+        else:
+            link = self._links[attempt.workers[0]]
+            call = link.call(pull_step_and_stage)
+        self._calls[attempt] = key, call
+        return call
+
+    def commit(self, attempts: Sequence[Attempt]) -> None:
+        keys = [self._calls.pop(attempt)[0] for attempt in attempts]
+        if attempts[0].is_multi_chunk:
+            self._run_on_ps(self._graph.replace, {self._graph.key: keys[0]})
+            self._multi_chunk.adopt_state(keys[0])
+        else:
+            shares = [attempt.requests[0].share for attempt in attempts]
+            self._run_on_ps(self._graph.commit, {self._graph.commits: np.column_stack([keys, shares])})
+
+    def discard(self, attempt: Attempt) -> None:
+        key, call = self._calls.pop(attempt)
+        if attempt.is_multi_chunk:
+            self._multi_chunk.give_up(call)
+        self._unwanted[key] = call
+        self._drop(key)
+
+    def read(self) -> Arrays:
+        return self._step.layout.join([list(parts) for parts in zip(*self._run_on_ps(self._graph.read), strict=True)])
+
+    def write(self, weights: Arrays) -> None:
+        for server in [self._servers.take(node, [])[1] for node in self._ps]:
+            self._await_ps(server)
+        self._session = self._await_ps(
+            self._ps_thread.submit(lambda: self._master.session(self._graph.graph, self._ps))
+        )
+        shards = self._step.layout.split(weights)
+        for task, values in enumerate(self._graph.values):
+            self._run_on_ps(self._graph.write[task], {v: parts[task] for v, parts in zip(values, shards, strict=True)})
+
+    # Workers come and go.
+
+    def connect(self, worker: NodeClient, optimizer: Arrays | None, epochs_done: float) -> Future[None]:
+        gpu_slot, server = self._servers.take(worker, [link.gpu_slot for link in self._links.values()])
+        if (gpu := gpu_slot is not None) not in self._link_graphs:
+            self._link_graphs[gpu] = LinkGraph(self._shards, self._step, gpu)
+        link = self._links[worker] = WorkerLink(worker.address.name, self._link_graphs[gpu], gpu_slot)
+        number, nodes = next(self._joins), self._directory.nodes
+        start = stream_start(number, nodes.workers, epochs_done)
+
+        def set_up(key: int) -> None:
+            server.result()
+            session = self._master.session(link.graph.graph, self._ps, [worker])
+            trace = link.set_up(session, optimizer or [], start, key, trace=number == 0)
+            tasks = {f"{PS_JOB}/{task}": node.address.name for task, node in enumerate(self._ps)}
+            tasks |= {f"{WORKER_JOB}/0": worker.address.name, f"{TRAINER_JOB}/0": nodes.trainer_name}
+            self._recorder.timeline.ops = op_costs(trace, tasks) or self._recorder.timeline.ops
+
+        return self._throw_away(lambda key: link.call(lambda: set_up(key)))
+
+    def disconnect(self, worker: NodeClient) -> None:
+        self._links.pop(worker).close()
+
+    def prepare(self, workers: Sequence[NodeClient]) -> bool:
+        for key in [key for key, call in self._unwanted.items() if call.done()]:
+            self._drop(key)
+        return self._multi_chunk.prepare({worker: self._links[worker] for worker in workers})
+
+    def rounds_per_call(self, workers: Sequence[NodeClient]) -> int:
+        return self._multi_chunk.rounds({worker: self._links[worker] for worker in workers})
+
+    def read_optimizer(self, worker: NodeClient) -> Future[Arrays]:
+        link = self._links[worker]
+        return link.call(lambda: [np.asarray(value) for value in link.session.run(link.graph.read_optimizer)])
+
+    def wait(self, calls: Collection[Future[Any]], seconds: float) -> None:
+        wait(calls, seconds, FIRST_COMPLETED) if calls else time.sleep(seconds)
+        for node in self._ps:
+            if loss := node.failure():
+                raise PsLost(node.address.name, loss)
+
+    def close(self) -> None:
+        closing = [self._multi_chunk.close(clear=True), *(link.close() for link in self._links.values())]
+        closing.append(self._ps_thread.submit(lambda: self._session.end(self._graph.clear)))
+        self._ps_thread.close()
+        if self._directory.has_plain_servers:  # they live on, and should keep nothing of ours
+            wait(closing, timeout=5)
+
+    def _stats(self, figures: Any, call_seconds: float) -> ChunkStats:
+        examples, loss, correct, seconds = figures.tolist()
+        known_loss = loss if self._step.loss_names or not math.isfinite(loss) else None
+        return ChunkStats(
+            int(examples), known_loss, correct if self._step.counts_correct else None, seconds, call_seconds
+        )
+
+    def _throw_away(self, warm_up: Callable[[int], Future[T]]) -> Future[T]:
+        """Start a call whose staged change is not wanted. It is given the key to stage under."""
+        key = next(self._keys)
+        call = self._unwanted[key] = warm_up(key)
+        return call
+
+    def _drop(self, key: int) -> None:
+        if self._unwanted[key].done():  # or else it is dropped once more when it is
+            del self._unwanted[key]
+        self._run_on_ps(self._graph.discard, {self._graph.key: key})
+
+    def _run_on_ps(self, fetches: Any, feeds: dict[Any, Any] | None = None) -> Any:
+        return self._await_ps(self._ps_thread.submit(lambda: self._session.run(fetches, feeds)))
+
+    def _await_ps(self, call: Future[T]) -> T:
+        deadline = time.monotonic() + PS_CALL_SECONDS
+        while not wait([call], timeout=0.1).done:
+            self.wait([], 0)
+            if time.monotonic() > deadline:
+                raise PsLost(None, Loss(Cause.CALL_STUCK, f"a call to it took more than {PS_CALL_SECONDS:.0f} s"))
+        try:
+            return call.result()
+        except (tf.errors.OpError, TfrigError) as error:
+            self.wait([], 2 * POLL_SECONDS)  # until the heartbeats can say which ps it was, and why
+            raise PsLost(None, Loss(Cause.CALL_FAILED, describe_error(error))) from error

@@ -1,0 +1,168 @@
+"""Many exchanges in one call, for chunks so short that a call for each would cost more than its steps.
+
+The graph spans every worker. It works on copies of the weights and of the workers' state, exchanges after each chunk
+just as single calls do, and stages what it ends with. Until the trainer commits that, the whole call can be dropped.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfrig_trainer.exchange import parameter_server as graphs
+from tfrig_trainer.exchange.parameter_server import Replica, ShardOps, Shards, assign, on_each, ops, placeholder, read
+from tfrig_trainer.exchange.step import Step
+
+_older_loops = threading.Lock()  # TensorFlow's switch for them is global
+
+
+class MultiChunkGraph:
+    def __init__(
+        self, shards: ShardOps, step: Step, sync: bool, workers: int, name: str, older: Sequence[str] = ()
+    ) -> None:
+        """``name`` is for variables of its own, since one of the ``older`` graphs may still be running."""
+        self._shards, self._step, self._name = shards, step, name
+        self._ps, self._cpus = shards.devices, [graphs.device(graphs.WORKER_JOB, task) for task in range(workers)]
+        self.graph = tf.Graph()
+        with self.graph.as_default():
+            #: The chunks' requests end to end, and where each begins. In sync, a round has one for each worker.
+            self.requests, self.bounds = placeholder(tf.int32, [None]), placeholder(tf.int32, [None])
+            self.shares = placeholder(tf.float64, [None])  # of each chunk
+            self.key = placeholder(tf.int64, [])
+            self._replicas, lasting = self._make_replicas(name), self._make_replicas("local")
+            copied = on_each(self._cpus, lambda w: assign(self._replicas[w].state, read(lasting[w].state, step.state)))
+            # A copy for each device, or a loop would fetch them again for every chunk.
+            self._requests = on_each(
+                self._cpus, lambda w: _after([copied[w]], lambda: tf.identity_n([self.requests, self.bounds]))
+            )
+            no_figures = on_each(self._cpus, lambda w: _after([copied[w]], lambda: tf.zeros([4], tf.float64)))
+            #: Each worker's figures, summed over its chunks.
+            self.figures, last = (self._in_rounds if sync else self._as_they_come)(shards.pull(), no_figures)
+
+            def stage_state(worker: int) -> Any:
+                replica = self._replicas[worker]
+                state = _after([self.figures[worker]], lambda: read(replica.state, step.state))
+                return replica.staged_state.put(self.key, state)
+
+            self.stage = tf.group(shards.stage(self.key, last), on_each(self._cpus, stage_state))
+            self.clear, self.clear_older = self._clear(name), tf.group([self._clear(other) for other in older])
+
+    def _in_rounds(self, first: Shards, no_figures: list[Any]) -> tuple[list[Any], Shards]:
+        count, all_shares = len(self._cpus), on_each(self._ps, lambda _: tf.identity(self.shares))
+
+        def one_round(starts: list[Any], weights: Shards, chunks: list[Any], sums: list[Any]) -> tuple[Any, ...]:
+            def work(worker: int) -> tuple[Any, ...]:
+                with tf.control_dependencies([chunks[worker]]):
+                    figures, change = self._train(worker, chunks[worker], weights)
+                    return chunks[worker] + count, sums[worker] + figures, change
+
+            def merge(task: int) -> tuple[Any, list[Any]]:
+                with tf.control_dependencies([starts[task]]):
+                    end, merged = starts[task] + count, []
+                    shares = all_shares[task][starts[task] : end]
+                    for i, (vector, now) in enumerate(zip(self._shards.vectors, weights[task], strict=True)):
+                        terms = [
+                            graphs.merge_term(vector, change[task][i], now, shares[worker], tf.reduce_sum(shares))
+                            for worker, change in enumerate(changes)
+                        ]
+                        merged.append(tf.ensure_shape(now + sum(terms[1:], terms[0]), now.shape))
+                return end, merged
+
+            next_chunks, next_sums, changes = _unzip(on_each(self._cpus, work))
+            return *_unzip(on_each(self._ps, merge)), next_chunks, next_sums
+
+        with tf.device(self._ps[0]):
+            chunk_count = tf.size(all_shares[0])
+        start = (on_each(self._ps, lambda _: tf.constant(0)), first, on_each(self._cpus, tf.constant), no_figures)
+        _, last, _, sums = _loop(lambda starts, *_: starts[0] < chunk_count, one_round, start)
+        return sums, last
+
+    def _as_they_come(self, first: Shards, no_figures: list[Any]) -> tuple[list[Any], Shards]:
+        ps, vectors = self._ps, self._shards.vectors
+        live = on_each(ps, lambda task: self._shards.handles(task, self._name))
+        with tf.device(ps[0]):
+            taken = self._counter(self._name)
+            ready = tf.group(
+                assign([taken], [tf.constant(0)]), on_each(ps, lambda task: assign(live[task], first[task]))
+            )
+
+        def pull(after: list[Any]) -> tuple[Any, Shards]:
+            """The weights, and the next chunk: that goes to whichever worker asks first."""
+            with tf.device(ps[0]), tf.control_dependencies([after[0]]):
+                chunk = ops.ResourceCountUpTo(resource=taken, limit=2**31 - 1, T=tf.int32)
+            weights = on_each(ps, lambda task: _after([after[task]], lambda: read(live[task], vectors)))
+            return tf.nest.map_structure(tf.identity, (chunk, weights))  # type: ignore[no-any-return]
+
+        def work(worker: int) -> Any:
+            def one_chunk(chunk: Any, weights: Shards, sums: Any) -> tuple[Any, ...]:
+                with tf.device(self._cpus[worker]):
+                    figures, change = self._train(worker, chunk, weights)
+                    share = shares[chunk]
+                    updates = [
+                        [
+                            graphs.merge_update(vector, now, graphs.merge_term(vector, part, now, share, share))
+                            for vector, part, now in zip(vectors, change[task], weights[task], strict=True)
+                        ]
+                        for task in range(len(ps))
+                    ]
+                    pushed = on_each(ps, lambda t: tf.group(*map(graphs.write_update, vectors, live[t], updates[t])))
+                    return *pull(pushed), sums + figures
+
+            shares = tf.identity(self.shares)
+            count = tf.size(shares)
+            return _loop(lambda chunk, *_: chunk < count, one_chunk, (*pull([ready] * len(ps)), no_figures[worker]))
+
+        ends, last_pulls, sums = _unzip(on_each(self._cpus, work))
+        # A worker's last pull follows its last push, so after all of those the weights are complete.
+        with tf.control_dependencies(tf.nest.flatten([ends, last_pulls])):
+            return sums, on_each(ps, lambda task: read(live[task], vectors))
+
+    def _train(self, worker: int, chunk: Any, weights: Shards) -> tuple[Any, Shards]:
+        requests, bounds = self._requests[worker]
+        return self._replicas[worker].train(requests[bounds[chunk] : bounds[chunk + 1]], weights)
+
+    def _make_replicas(self, name: str) -> list[Replica]:
+        return [Replica(self._shards, self._step, cpu, cpu, name) for cpu in self._cpus]
+
+    def _counter(self, name: str) -> Any:
+        return self._shards.variable(f"{name}_taken", tf.int32, [])
+
+    def _clear(self, name: str) -> Any:
+        replicas = self._make_replicas(name)
+        on_workers = on_each(self._cpus, lambda w: graphs.destroy([*replicas[w].weights, *replicas[w].state]))
+        on_ps = on_each(self._ps, lambda task: graphs.destroy([*self._shards.handles(task, name), self._counter(name)]))
+        return tf.group(on_workers, on_ps)
+
+
+def _after(earlier: list[Any], build: Callable[[], Any]) -> Any:
+    with tf.control_dependencies(earlier):
+        return build()
+
+
+def _unzip(rows: list[Any]) -> list[list[Any]]:
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def _loop(goes_on: Callable[..., Any], body: Callable[..., Any], start: Any) -> Any:
+    """A loop in which each value stays on the device where it started.
+
+    Every edge between two tasks costs a round trip in each pass, and so does a constant that takes its cue from
+    another task. Only TensorFlow's older loops give that much control over placement.
+    """
+
+    def beside_its_input(op: Any) -> Any:
+        return op.device or next((tensor.device for tensor in op.inputs), "")
+
+    with _older_loops, tf.compat.v1.device(beside_its_input):
+        tf.compat.v1.disable_control_flow_v2()
+        try:
+            ends = tf.compat.v1.while_loop(goes_on, body, start, parallel_iterations=1)
+        finally:
+            tf.compat.v1.enable_control_flow_v2()
+    # The loop makes each call wait for its first value too, which the call's arguments make needless.
+    for call in (op for op in tf.compat.v1.get_default_graph().get_operations() if op.type.endswith("PartitionedCall")):
+        local = [op for op in call.control_inputs if op.device == call.device]
+        call._remove_all_control_inputs()
+        call._add_control_inputs(local)
+    return ends

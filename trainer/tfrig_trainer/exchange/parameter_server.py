@@ -1,0 +1,238 @@
+"""The graphs that move the weights between the ps tasks and a worker. calls.py runs them.
+
+    pull    the worker reads every shard and joins them
+    step    it runs step.py's function
+    stage   it cuts the change into shards, and leaves each on its ps under the attempt's key
+    commit  the trainer has every ps merge staged changes into its shard
+
+A commit involves no worker, so no worker's death can apply a change twice or by half.
+"""
+
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tfrig.common.errors import InputError
+from tfrig_trainer.exchange.layout import Layout, Vector
+from tfrig_trainer.exchange.step import Step, difference
+from tfrig_trainer.model.stream import Stream
+
+# Job names that no user's cluster has: a server takes on a client's cluster only under a name new to it.
+TRAINER_JOB, PS_JOB, WORKER_JOB = "tfrig_trainer", "tfrig_ps", "tfrig_worker"
+#: A request's progress travels as a whole number of these.
+PROGRESS_UNIT = 2.0**-30
+
+Shards = list[list[Any]]  # by ps task, then by vector
+ops = tf.raw_ops
+placeholder = tf.compat.v1.placeholder
+
+
+def device(job: str, task: int = 0, kind: str = "CPU") -> str:
+    return f"/job:{job}/task:{task}/device:{kind}:0"
+
+
+def on_each(devices: Sequence[str], build: Callable[[int], Any]) -> list[Any]:
+    built = []
+    for index, name in enumerate(devices):
+        with tf.device(name):
+            built.append(build(index))
+    return built
+
+
+def read(handles: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    return [ops.ReadVariableOp(resource=h, dtype=one.dtype) for h, one in zip(handles, like, strict=True)]
+
+
+def assign(handles: Sequence[Any], values: Sequence[Any]) -> Any:
+    return tf.group([ops.AssignVariableOp(resource=h, value=v) for h, v in zip(handles, values, strict=True)])
+
+
+def destroy(handles: Sequence[Any]) -> list[Any]:
+    return [ops.DestroyResourceOp(resource=handle, ignore_lookup_error=True) for handle in handles]
+
+
+class Staging:
+    """Lists of tensors that wait on a task, each under a key."""
+
+    def __init__(self, container: str, name: str, like: Sequence[Any]) -> None:
+        self._dtypes = [tf.as_dtype(one.dtype) for one in like]
+        self._map = {"container": container, "shared_name": name, "dtypes": self._dtypes}
+
+    def put(self, key: Any, values: Sequence[Any]) -> Any:
+        return ops.MapStage(key=key, indices=tf.range(len(values)), values=values, **self._map)
+
+    def take(self, key: Any) -> list[Any]:
+        """This blocks until there is something under the key."""
+        return list(ops.MapUnstage(key=key, indices=tf.range(len(self._dtypes)), **self._map))
+
+    def drop(self, key: Any) -> Any:
+        """A put never replaces, so after an empty one there is exactly one list to take."""
+        with tf.control_dependencies([self.put(key, [tf.zeros([0], dtype) for dtype in self._dtypes])]):
+            return tf.group(self.take(key))
+
+    def clear(self) -> Any:
+        return ops.MapClear(**self._map)
+
+
+class ShardOps:
+    """What the graphs of one set of weights agree on. A new set shares nothing with an older one."""
+
+    def __init__(self, layout: Layout, on_trainer: bool) -> None:
+        self.vectors = layout.vectors
+        self.devices = [device(TRAINER_JOB if on_trainer else PS_JOB, task) for task in range(layout.tasks)]
+        self.container = f"tfrig{uuid.uuid4().hex}"
+        self.changes = Staging(self.container, "changes", self.vectors)
+
+    def variable(self, name: str, dtype: Any, shape: Any) -> Any:
+        return ops.VarHandleOp(dtype=dtype, shape=shape, container=self.container, shared_name=name, name=name)
+
+    def handles(self, task: int, name: str = "shard") -> list[Any]:
+        return [self.variable(f"{name}_{task}_{i}", v.dtype, [v.shard_sizes[task]]) for i, v in enumerate(self.vectors)]
+
+    def pull(self) -> Shards:
+        return on_each(self.devices, lambda task: read(self.handles(task), self.vectors))
+
+    def stage(self, key: Any, shards: Shards) -> Any:
+        return tf.group(on_each(self.devices, lambda task: self.changes.put(key, shards[task])))
+
+
+def encode_request(indexes: NDArray[np.int32], seed: int = 0, progress: float = 0) -> NDArray[np.int32]:
+    """A chunk as its worker gets it: in one tensor, since each tensor costs a round trip."""
+    return np.concatenate([np.array([seed, round(progress / PROGRESS_UNIT)], np.int32), indexes])
+
+
+class Replica:
+    """The traced model on one worker: a variable there for each of the model's, and the call that trains on a chunk."""
+
+    def __init__(self, shards: ShardOps, step: Step, cpu: str, compute: str, name: str = "local") -> None:
+        """Replicas on one worker share the data. They share their other variables if ``name`` agrees."""
+        self._vectors, self._step, self._cpu, self._compute = shards.vectors, step, cpu, compute
+        data = [variable for variable, _ in step.data]
+        self._handles: dict[int, Any] = {}
+        for i, variable in enumerate([*data, *step.weights, *step.state]):
+            # The data stays in main memory, and TensorFlow keeps int32 off GPUs.
+            with tf.device(cpu if i < len(data) or variable.dtype == tf.int32 else compute):
+                own_name = f"{'local' if i < len(data) else name}_{i}"
+                self._handles[id(variable.handle)] = shards.variable(own_name, variable.dtype, variable.shape)
+        self.data, self.weights, self.state = (
+            [self._handles[id(variable.handle)] for variable in group] for group in (data, step.weights, step.state)
+        )
+        self.staged_state = Staging(shards.container, "state", step.state)
+        with tf.device(cpu):
+            self.iterator = None
+            if isinstance(step.train, Stream):
+                stream = {"shared_name": "stream", "container": shards.container, **step.train.batch_layout()}
+                self.iterator = self._handles[id(step.iterator)] = ops.IteratorV2(**stream)
+            self._captured = [self._on_worker(tensor) for tensor in step.function.captured_inputs]
+
+    def train(self, request: Any, pulled: Shards) -> tuple[Any, Shards]:
+        """The change, after one tensor of figures: the examples, the loss, the right answers and the seconds."""
+        with tf.device(self._cpu):
+            weights = [tf.concat(list(parts), 0) for parts in zip(*pulled, strict=True)]
+            with tf.control_dependencies([*weights, request]):
+                started = tf.timestamp()
+            seed, progress, indexes = request[0], tf.cast(request[1], tf.float32) * PROGRESS_UNIT, request[2:]
+            with tf.control_dependencies([started]), tf.device(self._compute):
+                loss, correct, *changes = ops.StatefulPartitionedCall(
+                    args=[indexes, seed, progress, *weights, *self._captured],
+                    Tout=[output.dtype for output in self._step.function.outputs],
+                    f=self._step.function,
+                    name="steps",
+                )
+            with tf.control_dependencies([loss, *changes]):
+                seconds = tf.timestamp() - started
+            figures = tf.stack([tf.cast(x, tf.float64) for x in (tf.size(indexes), loss, correct, seconds)])
+            parts = [tf.split(change, v.shard_sizes) for change, v in zip(changes, self._vectors, strict=True)]
+        return figures, [[part[task] for part in parts] for task in range(len(pulled))]
+
+    def _on_worker(self, tensor: Any) -> Any:
+        if tensor.dtype != tf.resource:
+            return tf.constant(tensor.numpy())
+        if id(tensor) not in self._handles:
+            raise InputError(
+                "The model holds a resource that is no variable, such as a lookup layer's table, and that cannot "
+                "be sent to the workers. Apply that layer to the data beforehand, or use `tfrig run`."
+            )
+        return self._handles[id(tensor)]
+
+
+class WorkerGraph:
+    """Pull, step and stage. Each worker is task 0 of a cluster of its own, so one graph serves them all."""
+
+    def __init__(self, shards: ShardOps, step: Step, gpu: bool) -> None:
+        self.graph, cpu = tf.Graph(), device(WORKER_JOB)
+        with self.graph.as_default(), tf.device(cpu):
+            self.replica = Replica(shards, step, cpu, device(WORKER_JOB, kind="GPU") if gpu else cpu)
+            self.request, self.key = placeholder(tf.int32, [None]), placeholder(tf.int64, [])
+            self.figures, change = self.replica.train(self.request, shards.pull())
+            self.stage = shards.stage(self.key, change)
+
+
+# The merge rule. A shard's update is made from the sum of its workers' terms, and then written.
+
+
+def merge_term(vector: Vector, change: Any, now: Any, share: Any, all_shares: Any) -> Any:
+    if vector.is_estimate:  # the change is the new value; going only part of the way would lag with more workers
+        change, share = difference(change, now), share / all_shares
+    return change if vector.is_summed else change * tf.cast(share, change.dtype)
+
+
+def merge_update(vector: Vector, now: Any, total: Any) -> Any:
+    return now + total if vector.is_estimate else total
+
+
+def write_update(vector: Vector, shard: Any, update: Any) -> Any:
+    """An estimate is replaced, so that two writes which meet cannot carry it past both their values."""
+    return (ops.AssignVariableOp if vector.is_estimate else ops.AssignAddVariableOp)(resource=shard, value=update)
+
+
+class PsGraph:
+    """What the trainer does with the ps tasks alone."""
+
+    def __init__(self, shards: ShardOps) -> None:
+        self._shards, self.graph = shards, tf.Graph()
+
+        def on_all(build: Callable[[int], Any]) -> Any:
+            return tf.group(on_each(shards.devices, build))
+
+        with self.graph.as_default():
+            handles = on_each(shards.devices, shards.handles)
+            self.values = on_each(shards.devices, lambda _: [placeholder(v.dtype, [None]) for v in shards.vectors])
+            self.write = on_each(shards.devices, lambda task: assign(handles[task], self.values[task]))
+            self.read = shards.pull()
+            #: A row for each staged change: its key, and its share.
+            self.commits = placeholder(tf.float64, [None, 2])
+            merge = tf.function(self._merge_staged, autograph=False)
+            self.commit = on_all(lambda task: merge(self.commits, handles[task]))
+            self.key = placeholder(tf.int64, [])
+            #: A multi-chunk call has merged its chunks itself, and stages the weights that it ends with.
+            self.replace = on_all(lambda task: assign(handles[task], shards.changes.take(self.key)))
+            self.discard = on_all(lambda _: shards.changes.drop(self.key))
+            self.clear = on_all(lambda task: [shards.changes.clear(), *destroy(handles[task])])
+
+    def _merge_staged(self, commits: Any, handles: list[Any]) -> Any:
+        vectors = self._shards.vectors
+        # Read only where it is needed: while a read is in use, adding to the shard has to copy it.
+        current = [read([h], [v])[0] if v.is_estimate else None for h, v in zip(handles, vectors, strict=True)]
+
+        def terms(row: Any) -> list[Any]:
+            staged = self._shards.changes.take(tf.cast(commits[row, 0], tf.int64))
+            return [
+                merge_term(vector, tf.reshape(change, [-1]), now, commits[row, 1], tf.reduce_sum(commits[:, 1]))
+                for vector, change, now in zip(vectors, staged, current, strict=True)
+            ]
+
+        count = tf.shape(commits)[0]
+        _, totals = tf.while_loop(  # in the order given, so that rounding is the same every time
+            lambda row, _: row < count,
+            lambda row, totals: (row + 1, [a + b for a, b in zip(totals, terms(row), strict=True)]),
+            (1, terms(0)),
+            parallel_iterations=1,
+        )
+        for vector, shard, now, total in zip(vectors, handles, current, totals, strict=True):
+            write_update(vector, shard, merge_update(vector, now, total))
+        return count

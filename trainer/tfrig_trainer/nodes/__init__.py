@@ -1,0 +1,1 @@
+"""Finding the nodes, holding them, and knowing which are alive."""

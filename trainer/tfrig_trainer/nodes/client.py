@@ -1,0 +1,168 @@
+"""A node as the trainer holds it."""
+
+import http.client
+import math
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from contextlib import closing, suppress
+from http import HTTPStatus
+from typing import Protocol
+
+from tfrig.common.errors import TfrigError
+from tfrig.common.job import Address
+from tfrig.common.protocol import (
+    AGENT_PORT_OFFSET,
+    HEARTBEAT_TIMEOUT_SECONDS,
+    SERVER_START_SECONDS,
+    AgentStatus,
+    Launch,
+    Request,
+)
+from tfrig.common.timeline import Sample, cpu_use
+from tfrig_trainer.nodes.loss import Cause, Loss
+from tfrig_trainer.record.recorder import Recorder
+
+POLL_SECONDS = 0.5
+#: A node that only samples and answers heartbeats uses less than this.
+IDLE_CPUS = 0.05
+RELEASED = Loss(Cause.RELEASED, "it was released")
+
+
+class Unreachable(TfrigError):
+    """A node did not answer, or could not do what was asked."""
+
+
+class Leased(TfrigError):
+    """A node belongs to another run."""
+
+
+class NodeClient(ABC):
+    """A node from taking its lease until it is lost. One that returns gets a new client."""
+
+    address: Address
+    cpus: list[int] | None = None
+    lost: Loss | None = None
+
+    @abstractmethod
+    def launch(self, launch: Launch) -> None:
+        """Start a process in place of the one that the node has. For a server, wait until it listens."""
+
+    def failure(self) -> Loss | None:
+        """Why the node or its process is gone, if so."""
+        return self.lost
+
+    def is_idle(self, seconds: float) -> bool:
+        """Whether it is known to have done next to nothing for so long."""
+        return False
+
+    def release(self) -> None:
+        self.lost = self.lost or RELEASED
+
+
+def ask(connection: http.client.HTTPConnection, path: str, request: Request | None) -> AgentStatus:
+    """One request to an agent. This is http.client because requests takes five times the CPU, and obeys proxies."""
+    try:
+        body = request.model_dump_json().encode() if request else None
+        connection.request("POST" if request else "GET", path, body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        text = response.read().decode()
+        if response.status == HTTPStatus.OK:
+            return AgentStatus.model_validate_json(text)
+    except TimeoutError as error:
+        raise Unreachable(f"it did not answer within {connection.timeout:.0f} s") from error
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise Unreachable("its connection failed") from error
+    raise (Leased if response.status == HTTPStatus.CONFLICT else Unreachable)(text)
+
+
+def dial(address: Address, timeout_seconds: float = HEARTBEAT_TIMEOUT_SECONDS) -> http.client.HTTPConnection:
+    return http.client.HTTPConnection(address.host, address.port + AGENT_PORT_OFFSET, timeout=timeout_seconds)
+
+
+class Listener(Protocol):
+    """Whoever passes on the output of a node's process."""
+
+    def takes_output(self) -> bool: ...
+
+    def on_output(self, lines: list[str], open_line: str) -> None: ...
+
+
+class AgentClient(NodeClient):
+    """A node with an agent. Polling it is the heartbeat, renews the lease and brings in its samples and output."""
+
+    def __init__(self, address: Address, recorder: Recorder) -> None:
+        self.address = address
+        self.listener: Listener | None = None
+        self._recorder = recorder
+        self._run_id = recorder.result.id
+        self._connection = dial(address)
+        self._talking = threading.Lock()
+        self._launch_number: int | None = None
+        self._clock_offset = 0.0
+        self._offset_error = math.inf
+        self._samples: deque[Sample] = deque(maxlen=1000)  # over a minute of them
+        self._status = self._poll("/lease")
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def launch(self, launch: Launch) -> None:
+        self._launch_number = None
+        request = Request(run_id=self._run_id, launch=launch)
+        with closing(dial(self.address, 2 * SERVER_START_SECONDS)) as connection:
+            self._launch_number = ask(connection, "/launch", request).launches
+
+    def exit_code(self) -> int | None:
+        status = self._status
+        return status.exit_code if status.launches == self._launch_number else None
+
+    def failure(self) -> Loss | None:
+        code = self.exit_code()
+        if self.lost or code is None:
+            return self.lost
+        if self._status.out_of_memory:
+            return Loss(Cause.OUT_OF_MEMORY, "it was killed for running out of memory")
+        how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
+        return Loss(Cause.PROCESS_ENDED, f"its process {how}")
+
+    def is_idle(self, seconds: float) -> bool:
+        """A process with a GPU may work without the CPU, so it never counts as idle."""
+        since = self._status.clock_seconds - seconds
+        use = cpu_use([sample for sample in list(self._samples) if sample.seconds >= since])
+        return use is not None and use < IDLE_CPUS and not self._status.gpu
+
+    def release(self) -> None:
+        with self._talking, suppress(TfrigError), closing(self._connection):
+            if not self.lost:
+                self.lost = RELEASED
+                self._poll("/release")
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(0.01 if self._status.output_is_waiting else POLL_SECONDS)
+            with self._talking:
+                if self.lost:
+                    return
+                try:
+                    self._status = self._poll("/poll")
+                except TfrigError as error:
+                    self.lost = Loss(Cause.NO_ANSWER, str(error))
+                    self._connection.close()
+
+    def _poll(self, path: str) -> AgentStatus:
+        recorder, name, listener = self._recorder, self.address.name, self.listener
+        request = Request(run_id=self._run_id, takes_output=not listener or listener.takes_output())
+        sent = recorder.now()
+        status = ask(self._connection, path, request)
+        round_trip = recorder.now() - sent
+        # The quickest answer bounds the offset between the clocks best. An old bound loosens, as clocks drift.
+        self._offset_error += 1e-4 * POLL_SECONDS
+        if round_trip < self._offset_error:
+            self._offset_error, self._clock_offset = round_trip, sent + round_trip / 2 - status.clock_seconds
+        self.cpus = status.cpus
+        self._samples.extend(status.samples)
+        recorder.node(name, self.address.role)
+        recorder.add_status(name, status, self._clock_offset)
+        if listener := self.listener:  # which may have been set while the answer was on its way
+            listener.on_output(status.lines, status.open_line)
+        return status

@@ -1,0 +1,195 @@
+"""Finding the nodes, and knowing which of them are alive."""
+
+import ipaddress
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+from tfrig.common.errors import TfrigError
+from tfrig.common.job import Address, Nodes
+from tfrig.common.protocol import AGENT_PORT_OFFSET, GRPC_PORT, LEASE_SECONDS
+from tfrig.common.record import Role, name_order
+from tfrig_ps.agent import Agent, visible_gpus
+from tfrig_ps.api import AgentServer
+from tfrig_ps.cgroup import Cgroup
+from tfrig_ps.sampler import Sampler
+from tfrig_trainer.nodes.client import AgentClient, Leased, NodeClient, Unreachable, ask, dial
+from tfrig_trainer.record.recorder import Recorder
+
+SEARCH_SECONDS = 0.5
+#: How long the start of a run waits for nodes that have not answered yet.
+GATHER_SECONDS = 20.0
+PS_RETURN_SECONDS = 60.0
+
+
+class NodeDirectory:
+    def __init__(self, nodes: Nodes, recorder: Recorder, check_stop: Callable[[], None]) -> None:
+        self.nodes = nodes
+        self._check_stop = check_stop
+        self._recorder = recorder
+        self._clients: dict[tuple[str, int], NodeClient | None] = {}  # None while it is being contacted
+        self._refusal: TfrigError | None = None
+        self._closed = False
+        self.own_sampler = Sampler(Cgroup() if nodes.trainer_in_container else None)
+        self.own = self._start_own_agent()
+
+    def _begin_search(self) -> None:
+        if self.nodes.spec:
+            from tfrig_trainer.nodes.preflight import check_cluster  # only such runs pay for importing gRPC
+
+            self.nodes.addresses = check_cluster(self.nodes.spec)
+        for role in ("ps", "worker"):  # apart, so that a slow look-up of one name does not hold up the other
+            threading.Thread(target=self._search, args=(role,), daemon=True).start()
+
+    def alive(self, role: Role) -> list[NodeClient]:
+        clients = [m for m in list(self._clients.values()) if m and m.address.role == role and not m.lost]
+        return sorted(clients, key=lambda client: name_order(client.address.name))
+
+    def gather(self, *, every_worker: bool) -> dict[Role, list[NodeClient]]:
+        """Wait for the nodes that the run starts with, and return them. Training can begin without all its workers."""
+        self._begin_search()
+        deadline = time.monotonic() + GATHER_SECONDS
+        while True:
+            self._check_stop()
+            if self._refusal:
+                raise self._refusal
+            ps, workers = self.alive("ps"), self.alive("worker")
+            if len(ps) >= self.nodes.ps and len(workers) >= self.nodes.workers:
+                return {"ps": ps, "worker": workers}
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+        found = (
+            f"Only {len(ps)} of {self.nodes.ps} ps and {len(workers)} of {self.nodes.workers} workers answered "
+            f"within {GATHER_SECONDS:.0f} s ({', '.join(m.address.name for m in ps + workers) or 'none'})."
+        )
+        if every_worker or not workers or len(ps) < self.nodes.ps:
+            raise TfrigError(f"{found} Check that the others are running.")
+        self._recorder.event("worker-late", None, f"{found} The others can join later.")
+        return {"ps": ps, "worker": workers}
+
+    def await_ps(self, before: Sequence[NodeClient]) -> list[NodeClient]:
+        """As many ps tasks as there were ``before`` one was lost."""
+        deadline = time.monotonic() + PS_RETURN_SECONDS
+        while len(alive := self.alive("ps")) < len(before):
+            self._check_stop()
+            if time.monotonic() > deadline:
+                missing = sorted({node.address.name for node in before} - {node.address.name for node in alive})
+                raise TfrigError(
+                    f"{', '.join(missing)} did not come back within {PS_RETURN_SECONDS:.0f} s. Start it again."
+                )
+            time.sleep(0.05)
+        return alive[: len(before)]
+
+    @property
+    def has_plain_servers(self) -> bool:
+        """Whether some servers are someone else's, and outlive the run."""
+        return not all(address.has_agent for address in self.nodes.addresses)
+
+    def own_host(self) -> str:
+        """The address at which the nodes reach this trainer."""
+        if self.nodes.trainer_host:
+            return self.nodes.trainer_host
+        hosts = []
+        for peer in (client.address for client in self.alive("ps") + self.alive("worker")):
+            family, _, _, _, where = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_DGRAM)[0]
+            with socket.socket(family, socket.SOCK_DGRAM) as route:
+                route.connect(where)  # sends nothing: it only picks the interface
+                hosts.append(str(route.getsockname()[0]))
+        if not hosts:
+            raise TfrigError("Every node was lost before the run began. Start them again.")
+        # A task on this same machine may be reached over loopback, which is no use to the others.
+        return min(hosts, key=lambda host: ipaddress.ip_address(host).is_loopback)
+
+    def own_port(self) -> int:
+        """A port for a server in this trainer."""
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            return self.nodes.trainer_port or int(probe.getsockname()[1])
+
+    def close(self) -> None:
+        self._closed = True
+        clients = [*self.alive("worker"), *self.alive("ps"), self.own]
+        with ThreadPoolExecutor(len(clients)) as pool:
+            list(pool.map(lambda client: client.release(), clients))
+
+    def _start_own_agent(self) -> AgentClient:
+        """The trainer measures itself as any node does."""
+        agent = Agent(
+            self.own_sampler, self.nodes.trainer_port, visible_gpus(), echo=False
+        )  # or its log would have each line twice
+        agent.prepare(preload=False)
+        api = AgentServer(agent, "127.0.0.1", 0)
+        threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
+        port = api.server_address[1] - AGENT_PORT_OFFSET
+        address = Address(name=self.nodes.trainer_name, role="trainer", host="127.0.0.1", port=port)
+        return AgentClient(address, self._recorder)
+
+    def _search(self, role: Role) -> None:
+        while not self._closed:
+            for address in self._addresses(role):
+                key = (address.host, address.port)
+                client = self._clients.get(key)
+                if key not in self._clients or (client and client.lost):
+                    self._clients[key] = None
+                    threading.Thread(target=self._enlist, args=(address,), daemon=True).start()
+            time.sleep(SEARCH_SECONDS)
+
+    def _addresses(self, role: Role) -> list[Address]:
+        if role not in self.nodes.services:
+            return [address for address in self.nodes.addresses if address.role == role]
+        if not (self.nodes.ps if role == "ps" else self.nodes.workers):
+            return []
+        try:
+            hosts = socket.gethostbyname_ex(self.nodes.services[role])[2]
+        except OSError:
+            return []
+        return [Address(name="", role=role, host=host, port=GRPC_PORT) for host in hosts]
+
+    def _enlist(self, address: Address) -> None:
+        client = None
+        with suppress(OSError, Unreachable):
+            client = self._lease(address if address.name else self._identify(address))
+        if client is None:
+            del self._clients[address.host, address.port]
+        elif self._closed:
+            client.release()
+        else:
+            self._clients[address.host, address.port] = client
+
+    def _identify(self, address: Address) -> Address:
+        """Look up a node's name, but only once it answers: a stopped node's address goes to the next that starts."""
+        with closing(dial(address)) as connection:
+            ask(connection, "/status", None)
+        if address not in self._addresses(address.role):
+            raise Unreachable(f"it is no {address.role}")
+        name = socket.gethostbyaddr(address.host)[0].partition(".")[0]  # without its domain
+        return address.model_copy(update={"name": name})
+
+    def _lease(self, address: Address) -> NodeClient | None:
+        """Take the node. A lease that nobody renews is waited out; one that is renewed ends this run."""
+        if not address.has_agent:
+            from tfrig_trainer.nodes.plain_server import PlainClient  # only such runs pay for importing gRPC
+
+            client = PlainClient(address)
+            self._recorder.node(address.name, address.role)
+            return client
+        idle_seconds = -1.0
+        deadline = time.monotonic() + 2 * LEASE_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                return AgentClient(address, self._recorder)
+            except Leased as refusal:
+                with closing(dial(address)) as connection:
+                    status = ask(connection, "/status", None)
+                if status.run_id and status.lease_idle_seconds < idle_seconds:
+                    self._refusal = TfrigError(
+                        f"{address.name} cannot be used: {refusal}. Wait for that run to end, or stop it."
+                    )
+                    return None
+                idle_seconds = status.lease_idle_seconds
+                time.sleep(0.2)
+        return None

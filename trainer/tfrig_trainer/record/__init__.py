@@ -1,0 +1,1 @@
+"""What a run measures and says, and its line to the host."""

@@ -1,0 +1,1 @@
+"""The training loop and all that decides in it. Nothing here imports TensorFlow."""

@@ -1,0 +1,99 @@
+"""When to take a checkpoint, and going back to the latest."""
+
+from concurrent.futures import Future
+
+import numpy as np
+
+from tfrig.common import checkpoint
+from tfrig.common.checkpoint import Arrays, Checkpoint
+from tfrig.common.errors import TfrigError
+from tfrig_trainer.nodes.client import NodeClient
+from tfrig_trainer.record.recorder import Recorder
+from tfrig_trainer.train.contract import Exchange
+from tfrig_trainer.train.ledger import Ledger
+from tfrig_trainer.train.workers import WorkerPool
+
+MIN_PERIOD_SECONDS = 5.0
+#: A large model is saved less often, so that saving takes at most this share of the run.
+MAX_SHARE = 0.02
+#: How long an interrupted run waits for the optimizer state of workers that are in the middle of a chunk.
+BUSY_WORKER_SECONDS = 2.0
+#: How long a checkpoint that is due waits for them.
+LATE_WORKER_SECONDS = 30.0
+#: How long it waits for idle ones, whose server may hang: this, and a second for each MiB of weights that each has.
+IDLE_WORKER_SECONDS = 10.0
+
+
+def diverged(ledger: Ledger) -> TfrigError:
+    return TfrigError(
+        f"The loss or the weights became NaN or infinite in epoch {ledger.epoch + 1}, so training stopped. "
+        "The last good checkpoint is kept. Lower --learning-rate."
+    )
+
+
+class Checkpoints:
+    def __init__(self, start: Checkpoint, ledger: Ledger, recorder: Recorder) -> None:
+        #: Kept in memory as well, so that a lost ps can be restored even when the disk is full.
+        self.latest = start
+        self._ledger = ledger
+        self._recorder = recorder
+        self._due_at: float | None = None
+        self._reads: dict[NodeClient, Future[Arrays]] = {}
+        self._failing = False
+        self._write()
+
+    def restore(self) -> Ledger:
+        """A ledger that goes with the latest checkpoint's weights."""
+        self._reads = {}
+        return self._ledger.copy_committed()
+
+    def save_if_due(self, exchange: Exchange, pool: WorkerPool, ledger: Ledger, force: bool) -> None:
+        started = self._recorder.now()
+        self._due_at = self._due_at or started + MIN_PERIOD_SECONDS
+        if (started < self._due_at and not force) or ledger.done == self.latest.header.examples:
+            return
+        ready = pool.ready
+        self._reads = self._reads or {worker: exchange.read_optimizer(worker) for worker in ready}
+        # Idle workers answer at once, which makes the checkpoint exact. Busy ones, in async, hold nothing up.
+        busy = len(pool.idle) < len(ready)
+        awaited = any(not read.done() and worker in ready for worker, read in self._reads.items())
+        if busy and awaited and not force and started < self._due_at + LATE_WORKER_SECONDS:
+            return
+        with self._recorder.phase("checkpoint"):
+            optimizers, weights = self._collect_optimizers(exchange, busy), exchange.read()
+            # Changes that are each finite can still add up to infinity on the ps.
+            pairs = zip(weights, self.latest.weights, strict=True)
+            if any(not np.isfinite(new).all() and (np.isfinite(old) > np.isfinite(new)).any() for new, old in pairs):
+                raise diverged(ledger)
+            counts = [len(state) for state in optimizers]
+            update = {"position": ledger.position(), "examples": ledger.done, "optimizer_counts": counts}
+            self.latest = Checkpoint(self.latest.header.model_copy(update=update), weights, optimizers)
+            self._ledger = ledger.copy_committed()
+            pool.start_newcomers_from(optimizers)
+            self._write()
+        self._due_at = self._recorder.now() + max(MIN_PERIOD_SECONDS, (self._recorder.now() - started) / MAX_SHARE)
+
+    def _collect_optimizers(self, exchange: Exchange, busy: bool) -> list[Arrays]:
+        """The states that arrive in time or, if none does, those of the last checkpoint."""
+        reads, self._reads = self._reads, {}
+        mib = len(reads) * sum(weight.nbytes for weight in self.latest.weights) / (1 << 20)
+        deadline = self._recorder.now() + (BUSY_WORKER_SECONDS if busy else IDLE_WORKER_SECONDS + mib)
+        for worker, read in reads.items():
+            while not (read.done() or worker.failure() or self._recorder.now() > deadline):
+                exchange.wait([read], 0.1)
+        return [
+            read.result() for read in reads.values() if read.done() and not read.exception()
+        ] or self.latest.optimizers
+
+    def _write(self) -> None:
+        try:
+            checkpoint.save(self._recorder.folder.checkpoints, self.latest)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                detail = (
+                    f"A checkpoint could not be written: {error.strerror}. Earlier ones are intact and training "
+                    "goes on. Free some space for the run's folder."
+                )
+                self._recorder.event("checkpoint-failed", None, detail)
+            self._failing = True

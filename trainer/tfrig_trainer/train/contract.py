@@ -1,0 +1,92 @@
+"""What the loop asks of whatever holds the weights and reaches the workers."""
+
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from tfrig.common.checkpoint import Arrays
+from tfrig_trainer.nodes.client import NodeClient
+from tfrig_trainer.nodes.loss import Loss
+from tfrig_trainer.train.ledger import Chunk
+
+
+class ChunkRequest(NamedTuple):
+    chunk: Chunk
+    share: float  # how much of its change goes into the weights
+    progress: float  # the part of the run that comes before it, for a falling learning rate
+
+
+class ChunkStats(NamedTuple):
+    """One worker's sums over its chunks. A figure that the model does not give is None."""
+
+    examples: int
+    loss_sum: float | None
+    correct: float | None
+    compute_seconds: float
+    call_seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    """One call, whose change is committed whole or not at all.
+
+    It has one worker and one chunk, or else every worker and many chunks. Those are exchanged one by one on a copy
+    of the weights: in sync by rounds, with a chunk for each worker in turn, and in async as the workers ask for them.
+    """
+
+    workers: Sequence[NodeClient]
+    requests: Sequence[ChunkRequest]
+    is_multi_chunk: bool = False
+
+
+class CallFailed(Exception):
+    """A call failed through no fault of the model."""
+
+
+class PsLost(Exception):
+    """The weights on the ps tasks can no longer be trusted. A call that failed may yet have been applied."""
+
+    def __init__(self, node: str | None, loss: Loss) -> None:
+        super().__init__(f"{node or 'A ps'} was lost: {loss.reason}")
+        self.node, self.loss = node, loss
+
+
+class Exchange(Protocol):
+    """Any method may raise PsLost, and the exchange is then only closed.
+
+    A future raises CallFailed, or TfrigError where the model is at fault. One of a lost worker may never be done.
+    """
+
+    def write(self, weights: Arrays) -> None:
+        """Start the ps tasks' servers, with these weights."""
+
+    def connect(self, worker: NodeClient, optimizer: Arrays | None, epochs_done: float) -> Future[None]:
+        """Give a worker a fresh server, with the model, the data and this state of its optimizer."""
+
+    def disconnect(self, worker: NodeClient) -> None: ...
+
+    def prepare(self, workers: Sequence[NodeClient]) -> bool:
+        """Follow the workers that are ready. Returns true while multi-chunk calls to them are being prepared."""
+
+    def rounds_per_call(self, workers: Sequence[NodeClient]) -> int:
+        """How many chunks for each worker a multi-chunk attempt should have now; 0 if there can be none."""
+
+    def submit(self, attempt: Attempt) -> Future[list[ChunkStats]]:
+        """Have the workers pull the weights, train and stage their change. Gives each worker's figures."""
+
+    def wait(self, calls: Collection[Future[Any]], seconds: float) -> None:
+        """Until one of the calls is done, or the time is up."""
+
+    def commit(self, attempts: Sequence[Attempt]) -> None:
+        """Merge the staged changes into the weights, in this order."""
+
+    def discard(self, attempt: Attempt) -> None:
+        """Leave no trace of an attempt, whether it has failed, is still running or has staged its change."""
+
+    def read(self) -> Arrays: ...
+
+    def read_optimizer(self, worker: NodeClient) -> Future[Arrays]:
+        """Its state after any chunk that it has."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,173 @@
+"""The training loop: deal chunks to the workers, collect their staged changes and commit them.
+
+One thread decides everything, so a checkpoint always falls between two commits. In ``async`` a change is
+committed as soon as it is staged. In ``sync`` a round of chunks, one for each worker, is committed together.
+Where chunks are very short, one attempt holds many rounds of them.
+"""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from tfrig.common.job import TrainSettings
+from tfrig_trainer.record.channel import Channel, Interrupted
+from tfrig_trainer.record.recorder import Recorder
+from tfrig_trainer.train.checkpoints import Checkpoints, diverged
+from tfrig_trainer.train.contract import Attempt, CallFailed, ChunkRequest, ChunkStats, Exchange
+from tfrig_trainer.train.ledger import Chunk, Ledger
+from tfrig_trainer.train.pace import Pace
+from tfrig_trainer.train.workers import WorkerPool
+
+#: How often the loop looks at who is alive, and adds a point to the loss curve.
+TICK_SECONDS = 0.1
+#: How long an interrupted run waits for the end of its round, which is the place to save.
+LAST_ROUND_SECONDS = 10.0
+
+
+def share_out(chunks: Sequence[Chunk], workers: int, sync: bool, progress: float) -> list[ChunkRequest]:
+    """The requests for one round's chunks. In sync there is one for each worker, in the workers' order."""
+    if not sync:  # a change is as stale as there are workers, and this share keeps it from overshooting
+        return [ChunkRequest(chunk, 1 / workers, progress) for chunk in chunks]
+    # Averaging by examples makes a round of one step each the same as one step on the joint batch.
+    examples = sum(chunk.examples for chunk in chunks)
+    requests = [ChunkRequest(chunk, chunk.examples / examples, progress) for chunk in chunks]
+    # Where there are fewer chunks than workers, those who get an empty one change from epoch to epoch.
+    empty = [ChunkRequest(Chunk(chunks[0].epoch, 0, 0), 0, progress)] * (workers - len(chunks))
+    turn = chunks[0].epoch % (len(empty) + 1)
+    return [*empty[:turn], *requests, *empty[turn:]]
+
+
+class Loop:
+    def __init__(
+        self,
+        settings: TrainSettings,
+        ledger: Ledger,
+        exchange: Exchange,
+        pool: WorkerPool,
+        checkpoints: Checkpoints,
+        recorder: Recorder,
+    ) -> None:
+        self._sync = settings.mode == "sync"
+        self._batch_size = settings.worker_batch_size
+        self._ledger = ledger
+        self._exchange = exchange
+        self._pool = pool
+        self._checkpoints = checkpoints
+        self._recorder = recorder
+        self._pace = Pace(settings, ledger.epoch_examples, recorder)
+        self._running: dict[Attempt, Future[list[ChunkStats]]] = {}
+        self._staged: dict[Attempt, list[ChunkStats]] = {}
+        self._retries: list[ChunkRequest] = []  # chunks of the sync round whose workers were lost
+
+    def run(self, channel: Channel) -> None:
+        """Train until the ledger is finished, and save. Raises Interrupted if the channel asks to stop."""
+        ticked_at, give_up_at = -math.inf, math.inf
+        while not self._ledger.finished:
+            now, stopping = self._recorder.now(), channel.stopping
+            if now - ticked_at >= TICK_SECONDS:
+                ticked_at = now
+                self._tick()
+            give_up_at = min(give_up_at, now + LAST_ROUND_SECONDS) if stopping else math.inf
+            if not self._in_round():
+                self._checkpoints.save_if_due(self._exchange, self._pool, self._ledger, force=stopping)
+            if stopping and (not self._in_round() or now > give_up_at):
+                raise Interrupted
+            self._deal()
+            self._collect()
+            if self._staged and not (self._sync and (self._running or self._retries)):
+                self._commit()
+        self._pace.record_curves()
+        self._checkpoints.save_if_due(self._exchange, self._pool, self._ledger, force=True)
+
+    def _in_round(self) -> bool:
+        """Whether work is under way that the workers can only finish together."""
+        if self._sync:
+            return bool(self._running or self._staged or self._retries)
+        return any(attempt.is_multi_chunk for attempt in self._running)
+
+    def _tick(self) -> None:
+        self._recorder.begin_phase(f"epoch {self._ledger.epoch + 1}")
+        self._pace.record_curves()
+        self._pool.update()
+        ready = self._pool.ready
+        self._exchange.prepare(ready)
+        for attempt in [attempt for attempt in self._running if not set(attempt.workers) <= set(ready)]:
+            self._take_back(attempt)
+
+    def _deal(self) -> None:
+        self._pool.restart_repinned()
+        ready, idle = self._pool.ready, self._pace.longest_idle_first(self._pool.idle)
+        for worker in idle[: len(self._retries)]:
+            self._submit(Attempt([worker], [self._retries.pop(0)]))
+        if not idle or self._in_round():
+            return
+        steps = self._pace.local_steps(len(ready))
+        if rounds := self._exchange.rounds_per_call(ready) if self._pace.suits_multi_chunk(ready) else 0:
+            if not self._running:  # it needs every worker, so calls for single chunks have to return first
+                self._submit(Attempt(ready, self._take(len(ready), steps, rounds), is_multi_chunk=True))
+        elif self._sync:
+            for worker, request in zip(ready, self._take(len(ready), steps), strict=True):
+                if request.chunk.examples:
+                    self._submit(Attempt([worker], [request]))
+        else:
+            for worker in idle:
+                if requests := self._take(1, self._pace.shortened(steps, worker)):
+                    self._submit(Attempt([worker], requests))
+
+    def _take(self, count: int, steps: int, rounds: int = 1) -> list[ChunkRequest]:
+        """Up to ``rounds`` rounds of ``count`` chunks."""
+        requests, done, workers = [], self._ledger.done, len(self._pool.ready)
+        while rounds and (chunks := self._ledger.take(count, steps)):
+            requests += share_out(chunks, workers, self._sync, done / self._ledger.total)
+            rounds, done = rounds - 1, done + sum(chunk.examples for chunk in chunks)
+        return requests
+
+    def _submit(self, attempt: Attempt) -> None:
+        examples = sum(request.chunk.examples for request in attempt.requests)
+        self._pool.begin_call(attempt.workers, math.ceil(examples / self._batch_size))
+        self._running[attempt] = self._exchange.submit(attempt)
+
+    def _collect(self) -> None:
+        self._exchange.wait(self._running.values(), TICK_SECONDS)
+        for attempt, call in [entry for entry in self._running.items() if entry[1].done()]:
+            try:
+                self._staged[attempt] = call.result()
+            except CallFailed as failure:
+                if not attempt.is_multi_chunk:  # or else the single calls that follow show who is at fault
+                    self._pool.fail(attempt.workers[0], failure)
+                self._take_back(attempt)
+            else:
+                del self._running[attempt]
+                self._pool.end_call(attempt.workers)
+
+    def _take_back(self, attempt: Attempt) -> None:
+        """Its change is never committed, whatever becomes of its call."""
+        del self._running[attempt]
+        self._pool.end_call(attempt.workers)
+        self._exchange.discard(attempt)
+        if self._sync and not attempt.is_multi_chunk:
+            self._retries += attempt.requests  # the rest of the round waits for it, with its shares unchanged
+        else:
+            for chunk in _chunks(attempt):
+                self._ledger.give_back(chunk)
+
+    def _commit(self) -> None:
+        # In the order of the data, so that rounding does not depend on which worker was the quickest.
+        staged, self._staged = dict(sorted(self._staged.items(), key=lambda entry: _chunks(entry[0])[0])), {}
+        if not all(math.isfinite(stats.loss_sum or 0) for figures in staged.values() for stats in figures):
+            raise diverged(self._ledger)
+        started = self._recorder.now()
+        self._exchange.commit(list(staged))
+        commit_seconds, ledger = self._recorder.now() - started, self._ledger
+        for attempt, figures in staged.items():
+            for chunk in _chunks(attempt):
+                ledger.commit(chunk)
+            for worker, stats in zip(attempt.workers, figures, strict=True):
+                ledger.credit(worker.address.name, stats.examples)
+                self._pool.succeed(worker)
+            self._pace.account(attempt.workers, figures, commit_seconds)
+        self._recorder.set_examples(ledger.done, ledger.total, ledger.by_worker)
+
+
+def _chunks(attempt: Attempt) -> list[Chunk]:
+    return [request.chunk for request in attempt.requests if request.chunk.examples]

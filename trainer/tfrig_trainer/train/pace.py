@@ -1,0 +1,81 @@
+"""Where each worker's time goes, and how long its chunks should therefore be."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tfrig.common.job import TrainSettings
+from tfrig_trainer.nodes.client import NodeClient
+from tfrig_trainer.record.recorder import Recorder
+from tfrig_trainer.train.contract import ChunkStats
+from tfrig_trainer.train.ledger import auto_local_steps
+
+# In async, `auto` shortens the chunks of a slow model to about this long, so long as exchange stays a small part.
+CHUNK_SECONDS = 1.0
+COMPUTE_PER_EXCHANGE = 20
+#: A worker's first chunk only shows how long its steps take.
+FIRST_STEPS = 4
+#: With slower chunks, async workers lose more by waiting for each other at a multi-chunk call's end than it saves.
+SLOW_CHUNK_SECONDS = 0.05
+
+
+@dataclass
+class Timing:
+    idle_since: float
+    step_seconds: float | None = None
+    exchange_seconds: float = 0.0
+
+
+class Pace:
+    def __init__(self, settings: TrainSettings, epoch_examples: int, recorder: Recorder) -> None:
+        self._settings = settings
+        self._epoch_examples = epoch_examples
+        self._recorder = recorder
+        self._timings: dict[NodeClient, Timing] = {}
+        self._since_last_point: list[ChunkStats] = []
+
+    def local_steps(self, workers: int) -> int:
+        """It does not depend on timing, so that sync is repeatable."""
+        settings = self._settings
+        return settings.local_steps or auto_local_steps(self._epoch_examples, settings.worker_batch_size, workers)
+
+    def shortened(self, steps: int, worker: NodeClient) -> int:
+        timing = self._timing(worker)
+        if self._settings.local_steps or timing.step_seconds is None:
+            return self._settings.local_steps or min(steps, FIRST_STEPS)
+        seconds = max(CHUNK_SECONDS, COMPUTE_PER_EXCHANGE * timing.exchange_seconds)
+        return min(steps, math.ceil(seconds / timing.step_seconds))
+
+    def suits_multi_chunk(self, workers: Sequence[NodeClient]) -> bool:
+        step_seconds = min(self._timing(worker).step_seconds or 0 for worker in workers)
+        return self._settings.mode == "sync" or step_seconds * self.local_steps(len(workers)) < SLOW_CHUNK_SECONDS
+
+    def longest_idle_first(self, workers: Sequence[NodeClient]) -> list[NodeClient]:
+        return sorted(workers, key=lambda worker: self._timing(worker).idle_since)
+
+    def account(self, workers: Sequence[NodeClient], figures: Sequence[ChunkStats], commit_seconds: float) -> None:
+        """Record a committed attempt."""
+        now, slowest = self._recorder.now(), max(stats.compute_seconds for stats in figures)
+        for worker, stats in zip(workers, figures, strict=True):
+            if not stats.examples:
+                continue
+            # In a sync call of several workers, the quicker ones spend part of it waiting for the slowest.
+            in_step = slowest - stats.compute_seconds if self._settings.mode == "sync" else 0
+            seconds, timing = max(1e-6, stats.call_seconds + commit_seconds - in_step), self._timing(worker)
+            compute = min(max(stats.compute_seconds, 1e-6), seconds)
+            waiting = max(0, now - timing.idle_since - seconds)
+            self._recorder.add_work(worker.address.name, stats.examples, compute, seconds - compute, waiting)
+            steps = math.ceil(stats.examples / self._settings.worker_batch_size)
+            self._timings[worker] = Timing(now, compute / steps, seconds - compute)
+            self._since_last_point.append(stats)
+
+    def record_curves(self) -> None:
+        """One point, for all that was committed since the last."""
+        figures, self._since_last_point = self._since_last_point, []
+        if figures and figures[0].loss_sum is not None:
+            examples = sum(stats.examples for stats in figures)
+            accuracy = None if figures[0].correct is None else sum(stats.correct or 0 for stats in figures) / examples
+            self._recorder.add_progress(sum(stats.loss_sum or 0 for stats in figures) / examples, accuracy)
+
+    def _timing(self, worker: NodeClient) -> Timing:
+        return self._timings.setdefault(worker, Timing(idle_since=self._recorder.now()))

@@ -1,0 +1,67 @@
+"""Running the loop to its end, from the latest checkpoint again whenever a ps is lost."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+
+from tfrig.common.errors import TfrigError
+from tfrig.common.record import Role
+from tfrig_trainer.nodes.client import NodeClient
+from tfrig_trainer.nodes.directory import NodeDirectory
+from tfrig_trainer.nodes.loss import Cause
+from tfrig_trainer.record.channel import Channel
+from tfrig_trainer.record.recorder import Recorder
+from tfrig_trainer.train.checkpoints import Checkpoints
+from tfrig_trainer.train.contract import Exchange, PsLost
+from tfrig_trainer.train.loop import Loop
+from tfrig_trainer.train.workers import WorkerPool
+
+#: The run fails when a ps is lost this often with no new checkpoint in between.
+MAX_FRUITLESS_RECOVERIES = 4
+
+
+def train_through_losses(
+    directory: NodeDirectory,
+    gathered: Mapping[Role, list[NodeClient]],
+    open_exchange: Callable[[list[NodeClient]], Exchange],
+    checkpoints: Checkpoints,
+    recorder: Recorder,
+    channel: Channel,
+) -> None:
+    """``gathered`` are the nodes that answered at the start. Any of them that is gone by now is reported as lost."""
+    ps, workers = gathered["ps"][: directory.nodes.ps], gathered["worker"]
+    ledger, lost_at = checkpoints.restore(), []
+    unrecovered: PsLost | None = None
+    redone = 0
+    while True:
+        start = checkpoints.latest
+        with closing(open_exchange(ps)) as exchange:
+            pool = WorkerPool(directory, exchange, ledger, recorder, workers)
+            try:
+                exchange.write(start.weights)
+                pool.start(start.optimizers, channel.check_stop)
+                if unrecovered:
+                    detail = f"The weights are restored from the last checkpoint; {redone:,} examples are redone."
+                    recorder.event("ps-recovered", unrecovered.node, detail)
+                    unrecovered, redone = None, 0
+                recorder.begin_training()
+                Loop(start.header.settings, ledger, exchange, pool, checkpoints, recorder).run(channel)
+                recorder.end_training()
+                return
+            except PsLost as lost:
+                unrecovered = lost
+        recorder.event(unrecovered.loss.event_kind("ps"), unrecovered.node, f"{unrecovered}.")
+        before, ledger = ledger, checkpoints.restore()
+        redone += before.done - ledger.done
+        for name in before.by_worker:  # one that joined since the checkpoint is back at 0
+            ledger.credit(name, 0)
+        recorder.set_examples(ledger.done, ledger.total, ledger.by_worker)
+        lost_at.append(ledger.done)
+        if lost_at.count(ledger.done) >= MAX_FRUITLESS_RECOVERIES:
+            advice = "See the logs in the run's folder."
+            if unrecovered.loss.cause is Cause.OUT_OF_MEMORY:
+                advice = "Raise mem_limit for ps, or use more with --ps."
+            raise TfrigError(
+                f"{unrecovered}. That was {MAX_FRUITLESS_RECOVERIES} times with no progress between. {advice}"
+            )
+        recorder.begin_phase("recovery")
+        ps, workers = directory.await_ps(ps), pool.nodes
