@@ -14,6 +14,11 @@ def pytest_sessionstart(session):
         compileall.compile_dir(REPOSITORY / package, quiet=1)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Both processes must give a test the same name, and packed bytes hold the time."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     def group(item):
