@@ -41,7 +41,7 @@ base-image: $(HOST)
 	@$(BIN)/python -m tfrig.images.base
 
 test: lint
-	$(BIN)/pytest -m "not long" --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -m "not long" --numprocesses 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-unit: $(DEV)
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -1,11 +1,14 @@
-"""`make test` runs two tests at a time. Those that measure load come last, and have the machine to themselves."""
+"""`make test` runs three tests at a time. Those that measure load come last, and have the machine to themselves."""
 
 import compileall
 import fcntl
+import gc
 
 import pytest
 
 from rig import REPOSITORY
+
+gc.set_threshold(100_000)  # or collections take a third of the time of importing TensorFlow
 
 
 def pytest_sessionstart(session):
@@ -15,7 +18,7 @@ def pytest_sessionstart(session):
 
 
 def pytest_make_parametrize_id(val, argname):
-    """Both processes must give a test the same name, and packed bytes hold the time."""
+    """Every process must give a test the same name, and packed bytes hold the time."""
     return argname if isinstance(val, bytes) else None
 
 
@@ -23,10 +26,12 @@ def pytest_make_parametrize_id(val, argname):
 def pytest_collection_modifyitems(items):
     def group(item):
         if item.get_closest_marker("measures_load"):
-            return 3, "load"
+            return 4, "load"
         if "uses_docker" in item.fixturenames:  # one after the other, since they share a cluster
             return 0, "docker"
-        return 1 if "integration" in item.path.parts else 2, item.path.stem
+        if {"quick_rig", "where"} & set(item.fixturenames) or item.path.stem == "test_graphs":
+            return 1, "tensorflow"  # in one process, so that they share its imports
+        return 2 if "integration" in item.path.parts else 3, item.path.stem
 
     items.sort(key=lambda item: group(item)[0])
     for item in items:

@@ -13,6 +13,7 @@ from pathlib import Path
 import docker
 import psutil
 
+from preloaded import PORTS
 from tfrig import Cluster
 from tfrig.common.cpuset import parse_cpus
 from tfrig.runtimes.docker.compose import compose_program
@@ -45,6 +46,12 @@ def events(result):
 def kernel_cpus(pid):
     status = Path(f"/proc/{pid}/status").read_text()
     return parse_cpus(re.search(r"Cpus_allowed_list:\s*(\S+)", status)[1])
+
+
+def command_line(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.cmdline()
+    return []
 
 
 class Rig:
@@ -130,18 +137,18 @@ class Rig:
 
     def agents(self, role):
         """Without Docker: the agents that this test's run started, in the order of their nodes."""
-        agents = [p for p in psutil.Process().children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
-        by_port = {agent.cmdline()[-1]: agent for agent in agents if "tfrig_ps" in agent.cmdline()}
+        by_port = {p.cmdline()[-1]: p for p in psutil.Process().children(True) if "tfrig_ps" in command_line(p)}
         job = json.loads((self.runs / "latest" / ".work" / "job.json").read_text())
         return {a["name"]: by_port[f"--port={a['port']}"] for a in job["nodes"]["addresses"] if a["role"] == role}
 
     @contextmanager
-    def pinned(self, worker, cpus):
-        """Without Docker: a worker's agent on other CPUs, as `docker update` would put it."""
-        agent = self.agents("worker")[worker]
+    def pinned(self, index, cpus):
+        """On the preloaded runtime: a worker's agent on other CPUs, as `docker update` would put it."""
+        port = f"--port={PORTS['worker'][index]}"
+        (agent,) = [p for p in psutil.Process(self.helper.pid).children() if port in command_line(p)]
 
         def pin(cpus):
-            for thread in agent.threads():
+            for thread in (thread for process in [agent, *agent.children(True)] for thread in process.threads()):
                 with suppress(ProcessLookupError):
                     os.sched_setaffinity(thread.id, cpus)
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from tfrig.common.job import Address
 from tfrig_trainer.nodes.client import NodeClient
-from tfrig_trainer.nodes.loss import Cause, Loss
+from tfrig_trainer.nodes.loss import Cause, NodeLoss
 from tfrig_trainer.record.channel import Channel
 from tfrig_trainer.record.recorder import Recorder
 from tfrig_trainer.train.contract import CallFailed, ChunkStats, PsLost
 
-GONE = Loss(Cause.NO_ANSWER, "its connection failed")
+GONE = NodeLoss(Cause.NO_ANSWER, "its connection failed")
 
 
 class Node(NodeClient):
@@ -134,6 +134,7 @@ class SimulatedExchange:
             worker.optimizer = None
 
     def prepare(self, workers):
+        assert not any(attempt.is_multi_chunk for attempt in self.open)
         return False
 
     def rounds_per_call(self, workers):

@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=GRPC_PORT, help="of the TensorFlow server")
     parser.add_argument("--host", default="", help="where the agent listens; every interface by default")
     parser.add_argument("--no-container", action="store_true", help="measure processes, not the cgroup")
-    parser.add_argument("--standing", type=Launch.model_validate_json, help="a server to keep between runs")
+    parser.add_argument("--permanent", type=Launch.model_validate_json, help="a server to keep between runs")
     arguments = parser.parse_args()
 
     os.environ.update(TENSORFLOW_ENVIRONMENT | dict(os.environ))
@@ -30,15 +30,15 @@ def main() -> None:
     adopt_orphans()
     gpus = visible_gpus()
     sampler = Sampler(None if arguments.no_container else Cgroup())
-    agent = Agent(sampler, arguments.port, gpus, arguments.standing)
+    agent = Agent(sampler, arguments.port, gpus, arguments.permanent)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         api = AgentServer(agent, arguments.host, arguments.port + AGENT_PORT_OFFSET)
         threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
         agent.prepare(preload=not gpus)
-        task = f"{arguments.standing.job} {arguments.standing.index}" if arguments.standing else "This node"
+        task = f"{arguments.permanent.job} {arguments.permanent.index}" if arguments.permanent else "This node"
         print(f"{task} is ready: gRPC on port {arguments.port}, its agent on {api.server_address[1]}.", flush=True)
-        while not (arguments.standing and (code := agent.standing_exit_code()) is not None):
+        while not (arguments.permanent and (code := agent.permanent_exit_code()) is not None):
             time.sleep(1)
         sys.exit(f"The TensorFlow server ended with status {code}. See its output above.")
     except KeyboardInterrupt:

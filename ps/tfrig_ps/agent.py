@@ -25,13 +25,13 @@ class NotYours(TfrigError):
 
 class Agent:
     def __init__(
-        self, sampler: Sampler, port: int, gpus: list[str], standing: Launch | None = None, *, echo: bool = True
+        self, sampler: Sampler, port: int, gpus: list[str], permanent: Launch | None = None, *, echo: bool = True
     ) -> None:
         """With ``echo``, the process's output is also printed, for `tfrig logs`."""
         self._sampler = sampler
         self._port = port
         self._gpus = gpus
-        self._standing = standing
+        self._permanent = permanent
         self._boot_id = uuid.uuid4().hex
         self._versions = installed_versions()
         self._state = threading.RLock()  # the lease and the samples: never held for long
@@ -51,13 +51,13 @@ class Agent:
         threading.Thread(target=self._sample_while_leased, daemon=True).start()
 
     def prepare(self, preload: bool) -> None:
-        """Get ready to start servers quickly, and start the standing one."""
+        """Get ready to start servers quickly, and start the permanent one."""
         with self._launching:
             if preload:
                 preload_tensorflow()
                 self._can_fork = True
-            if self._standing:
-                self._start(self._standing)
+            if self._permanent:
+                self._start(self._permanent)
         self.ready.set()
 
     def status(self) -> AgentStatus:
@@ -69,7 +69,7 @@ class Agent:
             cpus=own_cpus(),
             gpus=self._gpus,
             gpu=self._gpu,
-            standing=self._standing,
+            permanent=self._permanent,
             run_id=self._run_id,
             lease_idle_seconds=time.monotonic() - self._renewed_at,
             launches=launches,
@@ -101,8 +101,6 @@ class Agent:
                 status.output_is_waiting, child = self._output.is_full(), self._child
                 status.open_line = child.lines.open_line() if child and not status.output_is_waiting else ""
                 status.lines = self._output.take()
-            else:
-                status.exit_code = None  # the trainer learns of an end together with the last lines
             return status
 
     def launch(self, run_id: str, launch: Launch) -> AgentStatus:
@@ -123,7 +121,7 @@ class Agent:
             self._end_run(run_id)
         return status
 
-    def standing_exit_code(self) -> int | None:
+    def permanent_exit_code(self) -> int | None:
         with self._launching:
             return self._child.exit_code() if self._child and self._run_id is None else None
 
@@ -150,8 +148,8 @@ class Agent:
                 self._leased.clear()
                 self._run_id = None
                 self._output.reset(hold=False)
-            if self._standing:
-                self._start(self._standing)
+            if self._permanent:
+                self._start(self._permanent)
 
     def _start(self, launch: Launch) -> None:
         self.stop_child()

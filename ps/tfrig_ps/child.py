@@ -20,7 +20,7 @@ from tfrig_ps.output import HeldLines, LineSplitter
 
 #: The most that a pipe can hold when its writer ends.
 PIPE_BYTES = 1 << 20
-STOP_SECONDS = 10
+KILL_SECONDS = 10
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -92,7 +92,7 @@ class Child:
         """Kill it and all that it started, and wait until its port is free."""
         left_behind = [] if self.exit_code() is None else self._family()
         names = ", ".join(sorted({process.info["name"] or "?" for process in left_behind}))
-        deadline = time.monotonic() + STOP_SECONDS
+        deadline = time.monotonic() + KILL_SECONDS
         if isinstance(self._process, subprocess.Popen):  # where orphans cannot be adopted, its group has most
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -113,7 +113,8 @@ class Child:
         for process in set(psutil.Process().children(recursive=True)) - self._unrelated:
             with suppress(psutil.NoSuchProcess):
                 process.info = process.as_dict(["name", "status"])
-                family += [process] * (process.info["status"] != psutil.STATUS_ZOMBIE)
+                if process.info["status"] != psutil.STATUS_ZOMBIE:
+                    family.append(process)
         return family
 
     def _reap_orphans(self) -> None:

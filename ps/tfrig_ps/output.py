@@ -10,7 +10,7 @@ from tfrig.common.protocol import OUTPUT_BATCH_CHARACTERS, OUTPUT_BATCH_LINES
 #: A longer line is broken in two.
 LINE_LIMIT_CHARACTERS = 1 << 20
 #: print() writes a line's end apart from its text, so a line counts as left open only after this long.
-OPEN_LINE_SECONDS = 1.0
+LEFT_OPEN_SECONDS = 1.0
 #: Of one run's output, this much also goes to the node's own log, which nothing else limits.
 ECHO_LIMIT_CHARACTERS = 1 << 20
 
@@ -42,7 +42,7 @@ class LineSplitter:
         return [last_drawn(line) for line in lines] if "\r" in text or "\b" in text else lines
 
     def open_line(self) -> str:
-        return last_drawn(self._rest) if time.monotonic() - self._opened_at > OPEN_LINE_SECONDS else ""
+        return last_drawn(self._rest) if time.monotonic() - self._opened_at > LEFT_OPEN_SECONDS else ""
 
 
 class HeldLines:

@@ -64,6 +64,7 @@ def quick_rig(request, monkeypatch):
     rig, variables = request.getfixturevalue("preloaded_nodes")
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr("tfrig.api.run.write_report", lambda *_: None)  # a second for each run; commands still draw it
     return rig
 
 

@@ -145,29 +145,41 @@ def test_every_file_belongs_to_a_caller_who_is_not_root(own_rig, small_data):
 
 
 @pytest.fixture
-def other_compose(own_rig):
-    """The variables under which `docker compose` is a second release of Compose."""
-    if not (other := os.environ.get("TFRIG_TEST_OTHER_COMPOSE")):
-        pytest.skip("TFRIG_TEST_OTHER_COMPOSE names no second Compose")
-    (plugins := own_rig.folder / "docker" / "cli-plugins").mkdir(parents=True)
-    (plugins / "docker-compose").symlink_to(other)
-    return {"DOCKER_CONFIG": str(plugins.parent)}
+def other_compose(own_rig, monkeypatch):
+    """Makes `docker compose` the release that TFRIG_TEST_OTHER_COMPOSE names, if it names one."""
+    if other := os.environ.get("TFRIG_TEST_OTHER_COMPOSE"):
+        (plugins := own_rig.folder / "docker" / "cli-plugins").mkdir(parents=True)
+        (plugins / "docker-compose").symlink_to(other)
+        monkeypatch.setenv("DOCKER_CONFIG", str(plugins.parent))
+        compose_program.cache_clear()
+    yield other
+    compose_program.cache_clear()
 
 
-def test_the_first_releases_compose_file_trains_under_another_release_of_compose(own_rig, other_compose, small_data):
-    rig, env = own_rig, other_compose
+def test_scale_is_edited_a_replica_lost_and_one_added_by_hand_and_all_then_work(
+    own_rig, other_compose, small_data, capsys
+):
+    """With the first release's Compose file, and under another release of Compose."""
+    rig, cluster = own_rig, own_rig.cluster(workers=None, ps=None)
     rig.original = (RELEASED / "compose.yaml").read_text()
     rig.edit(workers=1)
-    rig.tfrig("up", env=env)
-    before = rig.containers()
-    assert not any(container.labels["com.docker.compose.version"].startswith("1.") for container in before)
-    rig.plain_compose("up", "-d", program=[os.environ["TFRIG_TEST_OTHER_COMPOSE"]])
+    cluster.up()
+    (first,) = rig.containers("worker")
+    assert not other_compose or not first.labels["com.docker.compose.version"].startswith("1.")
     rig.edit(workers=2)
-    done = rig.tfrig("train", "--json", "--data", small_data, "--mode", "sync", "--epochs", 2, env=env)
-    assert "is now 2" in done.stderr
-    assert ids(before) < ids(rig.containers())
-    assert sum(bool(node["examples"]) for node in json.loads(done.stdout)["nodes"]) == 2
-    rig.tfrig("down", env=env)
+    cluster.up()
+    assert "is now 2" in capsys.readouterr().err and ids([first]) < ids(rig.containers("worker"))
+    first.remove(force=True)
+    cluster.up()
+    two = rig.containers("worker")
+    rig.plain_compose("up", "-d", "--scale", "worker=3")
+    three = rig.containers("worker")
+    assert (len(two), len(three)) == (2, 3) and ids(two) < ids(three)
+
+    result = rig.json("train", "--data", small_data, "--mode", "sync", "--epochs", 2)
+    assert ids(rig.containers("worker")) == ids(three)
+    assert {node["name"] for node in result["nodes"] if node["examples"]} == {container.name for container in three}
+    rig.tfrig("down")
     assert rig.containers() == [] and rig.networks() == []
     assert (rig.runs / "latest" / "model.keras").stat().st_uid == os.getuid()
 

@@ -1,38 +1,55 @@
-"""A command's end, when it is interrupted twice or cannot print."""
+"""A command's end, when it is refused, is interrupted twice or cannot print."""
 
 import json
 import os
+import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from counting import COUNTING
-from rig import ENDLESS
+from counting import COUNTING, finish
+from rig import ENDLESS, SCRIPTS, await_work, eventually
 
 
 @pytest.mark.parametrize("where", ["quick_rig", pytest.param("docker_rig", marks=pytest.mark.long)])
-def test_a_second_ctrl_c_stops_at_once_and_still_gives_the_result_the_hint_and_the_files(request, where, numbered):
+def test_a_second_ctrl_c_stops_at_once_and_still_gives_the_result_the_hint_and_the_files(
+    request, where, numbered, tmp_path
+):
     rig = request.getfixturevalue(where)
     with rig.spawn("train", "--json", "--model", COUNTING, "--data", numbered, "--epochs", ENDLESS) as command:
         if rig.docker:  # so that the first Ctrl-C cannot end it
             rig.containers("trainer")[0].pause()
         else:
-            (trainer,) = [p for p in psutil.Process(rig.helper.pid).children() if "tfrig_ps" not in p.cmdline()]
+            trainer = max(psutil.Process(rig.helper.pid).children(), key=psutil.Process.create_time)
             trainer.suspend()
         for answer in ("Saving and stopping", "Stopping without saving"):
             command.send_signal(signal.SIGINT)
             assert any(answer in line for line in command.stderr)
         command.send_signal(signal.SIGINT)
         output, said = command.communicate(timeout=30)
-    if not rig.docker:
-        trainer.resume()
     result = json.loads(output)
     assert (command.returncode, result["status"]) == (130, "interrupted") and f"--resume {result['id']}" in said
     files = list((rig.runs / result["id"]).rglob("*"))
     assert {path.lstat().st_uid for path in files} == {os.getuid()} and "report.html" in [path.name for path in files]
+    left = shutil.copytree(rig.runs / result["id"], tmp_path / "left")
+    if not rig.docker:
+        trainer.resume()
+        trainer.wait(30)
+    finish(rig, left, workers=1, ps=2)
+
+
+@pytest.mark.long
+def test_signals_end_a_command_whose_output_nobody_reads(quick_rig, tmp_path):
+    (tmp_path / "my.py").write_text("while True: print('x' * 99)")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(quick_rig.command("run", tmp_path / "my.py"), cwd=quick_rig.folder, **pipes) as command:
+        assert any(b"xxx" in line for line in command.stdout)
+        eventually(lambda: command.terminate() or time.sleep(0.5) or command.poll(), "the command to end", 30)
+    assert command.returncode == 130
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -42,3 +59,12 @@ def test_a_run_finishes_although_nothing_can_be_printed(quick_rig, points):
         status = subprocess.call(command, cwd=quick_rig.folder, stdout=full, stderr=full, timeout=120)
     assert json.loads((quick_rig.runs / "latest" / "result.json").read_text())["status"] == "finished"
     assert status == 1, "output that was lost is no success"
+
+
+def test_a_second_train_is_refused_and_top_follows_the_first_which_is_unharmed(quick_rig, numbered):
+    with quick_rig.cluster().train(model=SCRIPTS / "drowsy_model.py", data=numbered, epochs=ENDLESS) as run:
+        worker = run.wait_until_busy()[0]
+        assert run.folder.name in quick_rig.tfrig("train", "--data", numbered, status=1).stderr
+        assert (quick_rig.runs / "latest").resolve() == run.folder and "worker" in quick_rig.tfrig("top").stdout
+        await_work(run, worker)
+    assert (run.wait().status, run.wait().events) == ("interrupted", [])

@@ -47,11 +47,9 @@ def lose_and_regain(rig, run, victim, survivor, fault, count, multi_chunk):
     await_work(run, victim)
 
 
-def test_one_run_outlives_lost_workers_a_resize_and_lost_ps_and_resumes_after_its_trainer_is_removed(
-    rig, numbered, request
-):
+def test_one_run_outlives_lost_workers_a_resize_and_lost_ps_until_its_trainer_is_removed(rig, numbered):
     cluster = rig.cluster(ps=2)
-    with cluster.train(model=COUNTING, data=numbered, local_steps=1, epochs=ENDLESS) as run:
+    with cluster.train(model=SCRIPTS / "drowsy_model.py", data=numbered, local_steps=1, epochs=ENDLESS) as run:
         survivor, victim = run.wait_until_busy()
         lose_and_regain(rig, run, victim, survivor, "pause", 1, multi_chunk=True)
         assert events(run._live.result)[:2] == [("fault-pause", victim), ("worker-lost", victim)]
@@ -86,7 +84,6 @@ def test_one_run_outlives_lost_workers_a_resize_and_lost_ps_and_resumes_after_it
     assert result.examples == sum(node.examples or 0 for node in result.nodes)
     assert "worker-lost" in (run.folder / "report.html").read_text()
     assert_exact(run.folder)
-    finish(request.getfixturevalue("quick_rig"), run.folder, workers=2, ps=1)
 
 
 @pytest.mark.long

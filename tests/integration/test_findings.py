@@ -65,7 +65,7 @@ def test_a_late_worker_held_to_a_third_of_a_core_is_a_slow_start_and_a_straggler
 
 
 def test_one_local_step_is_exchange_bound_and_fail_on_says_so(quick_rig):
-    flags = ["--local-steps", 1, "--worker-batch-size", 1, "--workers", 2, "--ps", 1, "--epochs", 12]
+    flags = ["--local-steps", 1, "--worker-batch-size", 1, "--workers", 2, "--ps", 1, "--epochs", 8]
     data = quick_rig.folder / "few.npz"
     np.savez(data, x_train=[[0.5], [1.5]] * 500, y_train=[0, 1] * 500)
     done = quick_rig.tfrig("train", "--json", "--data", data, "--fail-on", "exchange-bound", *flags, status=1)

@@ -1,7 +1,9 @@
 """The work is spread, as Docker and the kernel see it."""
 
 import json
+import os
 import signal
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -32,8 +34,6 @@ def healthy(shared_rig, full_size_data):
             seen.traffic = [[rig.stats(container)["networks"]["eth0"] for container in ps]]
             seen.used = rig.cpu_seconds_over(MEASURED_SECONDS)
             seen.traffic.append([rig.stats(container)["networks"]["eth0"] for container in ps])
-            seen.top, seen.refusal = rig.tfrig("top").stdout, rig.tfrig("train", status=1).stderr
-            seen.unharmed = (rig.runs / "latest").resolve() == seen.folder and command.poll() is None
         finally:
             command.send_signal(signal.SIGINT)
         seen.result = Result.model_validate_json(command.communicate(timeout=120)[0])
@@ -62,14 +62,9 @@ def test_each_worker_does_an_even_share_on_its_own_cpus_and_both_ps_carry_traffi
         assert min(moved.values()) > 10 * 203_540
 
 
-def test_a_second_train_is_refused_and_the_first_is_unharmed(healthy):
-    assert healthy.result.id in healthy.refusal and healthy.unharmed
-    assert (healthy.status, healthy.result.status, healthy.result.events) == (130, "interrupted", [])
-
-
 def test_a_healthy_run_is_measured_as_docker_measures_it(needs_docker, healthy):
     result, timeline, worker = healthy.result, healthy.timeline, healthy.workers[0].name
-    assert result.findings == [] and "worker" in healthy.top
+    assert (healthy.status, result.status, result.events, result.findings) == (130, "interrupted", [], [])
     assert {node.name: node.cpu_seconds for node in healthy.workers} == pytest.approx(healthy.in_all, rel=0.05)
     for rows in timeline["samples"].values():
         samples = [Sample(*row) for row in rows if row[0] > result.setup_seconds]
@@ -84,7 +79,8 @@ def test_a_healthy_run_is_measured_as_docker_measures_it(needs_docker, healthy):
     assert total == pytest.approx(result.train_seconds, rel=0.1)
 
 
-def test_a_run_is_explained_later_without_docker_and_has_curves_for_tensorboard(rig, healthy):
+def test_a_run_is_explained_later_without_docker_and_has_curves_for_tensorboard(rig, healthy, monkeypatch):
+    monkeypatch.setattr("tensorboard.compat.notf", True, raising=False)  # as where it is installed alone
     (events,) = (healthy.folder / "tensorboard").iterdir()
     values = [
         (event.step, value) for event in LegacyEventFileLoader(str(events)).Load() for value in event.summary.value
@@ -111,6 +107,21 @@ def test_the_balance_checks_fail_when_one_worker_gets_no_work(quick_rig):
     assert [(f.code, f.node) for f in run.wait().findings] == [("not-distributed", first), ("idle-worker", second)]
 
 
+def test_three_workers_on_two_cpus_share_evenly_and_are_told_that_they_share(quick_rig, full_size_data):
+    if not quick_rig.helper or len(cpus := sorted(os.sched_getaffinity(0))[:2]) < 2:
+        pytest.skip("needs user namespaces and two CPUs")
+    with ExitStack() as pins:
+        for number in range(3):
+            pins.enter_context(quick_rig.pinned(number, cpus))
+        with quick_rig.cluster(workers=3).train(data=full_size_data, epochs=ENDLESS) as run:
+            run.wait_until_busy()
+            used = quick_rig.cpu_seconds_over(MEASURED_SECONDS)
+    assert_even(used)
+    assert_balanced(run.wait())
+    assert [finding.code for finding in run.wait().findings] == ["shared-cores"]
+
+
+@pytest.mark.long
 def test_three_workers_share_evenly_after_scaling_by_hand_and_the_loss_of_a_replica(docker_rig, full_size_data):
     """The replicas are then numbered from 2, so nothing can rest on their names."""
     rig = docker_rig

@@ -90,7 +90,7 @@ def test_plain_servers_train_two_different_models_in_a_row(trainer, hosts, small
 
     for model, local_steps in (("mlp", "auto"), ("softmax", 1)):
         flags = ["--data", small_data, "--model", model, "--mode", "sync", "--cluster-spec", "spec.json"]
-        result = trainer.json("train", *flags, "--local-steps", local_steps, prefix=hosts.here)
+        result = trainer.json("train", *flags, "--local-steps", local_steps, "--epochs", 4, prefix=hosts.here)
         workers = [node for node in result["nodes"] if node["role"] == "worker"]
         assert result["test_accuracy"] > 0.8 and result["findings"] == []
         assert [(bool(n["examples"]), n["cpu_seconds"], n["cpus"]) for n in workers] == [(True, None, None)] * 2

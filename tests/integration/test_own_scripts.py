@@ -38,11 +38,19 @@ def test_a_parameter_server_script_saves_from_two_ps_what_another_process_restor
     assert not any(path.is_symlink() for path in (quick_rig.runs / "latest").rglob("*"))
 
 
+def fit(rig, on, keras):
+    return rig.cluster(ps=2).run(EXAMPLES / "keras_fit.py", on=on, keras=keras, timeout_seconds=200).wait()
+
+
+@pytest.mark.parametrize("on", ["chief", pytest.param("workers", marks=pytest.mark.long)])
+def test_fit_under_a_strategy_is_explained_with_keras_3(quick_rig, on):
+    assert "--keras 2" in fit(quick_rig, on, keras=3).error
+
+
 @pytest.mark.parametrize("on", ["workers", pytest.param("chief", marks=pytest.mark.long)])
-def test_fit_under_a_strategy_is_explained_with_keras_3_and_works_with_keras_2(quick_rig, on):
-    flags = ["run", "--on", on, "--workers", 2, "--ps", 2, "--timeout", 200, EXAMPLES / "keras_fit.py"]
-    assert "--keras 2" in quick_rig.tfrig(*flags, status=1).stderr
-    losses = re.findall(r"\| final loss (\S+)", quick_rig.tfrig(*flags, "--keras", 2).stdout)
+def test_fit_under_a_strategy_works_with_keras_2(quick_rig, capsys, on):
+    assert fit(quick_rig, on, keras=2).status == "finished"
+    losses = re.findall(r"\| final loss (\S+)", capsys.readouterr().out)
     assert len(losses) == (2 if on == "workers" else 1) and max(map(float, losses)) < 0.01
 
 
@@ -113,7 +121,6 @@ def test_requirements_add_a_cached_layer_and_a_conflict_is_refused(rig, tmp_path
     assert "conflicts with the tensorflow 2.22" in rig.tfrig(*flags, status=2).stderr
 
 
-@pytest.mark.measures_load
 def test_another_repository_tests_its_script_with_the_fixture_and_only_the_wheel(needs_docker, install, tmp_path):
     shutil.copytree(EXAMPLES / "own_tests", tmp_path / "tests")
     shutil.copy(EXAMPLES / "parameter_server.py", tmp_path)

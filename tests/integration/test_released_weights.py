@@ -10,6 +10,7 @@ OWN = RELEASED / "seeded_model.py"
 #: The workers, the ps tasks and the settings.
 RUNS = {
     "a call for each chunk": (2, 2, {"model": OWN}),
+    "a call for each chunk, too few for all": (3, 1, {"model": OWN, "worker_batch_size": 84}),
     "compiled chunks": (2, 1, {"model": "mlp", "local_steps": 40, "worker_batch_size": 4}),
     "many chunks a call": (3, 2, {"model": OWN, "local_steps": 1}),
     "many chunks a call, no ps": (2, 0, {"model": "mlp", "local_steps": 3}),

@@ -42,7 +42,7 @@ def test_a_worker_with_a_new_cpu_set_gets_a_new_server_and_keeps_its_optimizer(q
     settings = {"data": numbered, "mode": "sync", "local_steps": local_steps, "worker_batch_size": 50}
     with quick_rig.cluster().train(model=COUNTING, epochs=ENDLESS, **settings) as run:
         run.wait_until_busy()
-        with quick_rig.pinned("worker-2", cpus):
+        with quick_rig.pinned(1, cpus):
             await_event(run, "worker-joined", "worker-2")
             await_work(run, "worker-2")
             result = run.stop()

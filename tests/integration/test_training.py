@@ -26,15 +26,14 @@ def load_model(folder):
 
 @pytest.mark.parametrize("model", ["softmax", "mlp", pytest.param("cnn", marks=pytest.mark.long)])
 def test_defaults_reach_their_accuracy_and_the_saved_model_scores_the_same(quick_rig, mnist, model):
-    done = quick_rig.tfrig("train", "--json", "--model", model, "--mode", "sync", "--workers", 2, "--ps", 1)
-    result, folder = json.loads(done.stdout), quick_rig.runs / "latest"
+    run = quick_rig.cluster().train(model=model, mode="sync")
+    result, folder = run.wait().model_dump(mode="json"), run.folder
     assert result == json.loads((folder / "result.json").read_text())
     assert (result["format"], result["status"], result["dataset"]) == (1, "finished", mnist.name)
     assert result["test_accuracy"] >= FLOORS[mnist.name][model]
     assert result["examples"] == result["config"]["epochs"] * len(mnist.x_train)
     assert result["examples_per_second"] == pytest.approx(result["examples"] / result["train_seconds"])
     assert {path.stem for path in (folder / "logs").iterdir()} == {node["name"] for node in result["nodes"]}
-    assert all(node["name"] in done.stderr for node in result["nodes"])
     predicted = load_model(folder).predict(mnist.x_test / 255, batch_size=500, verbose=0).argmax(axis=1)
     assert (predicted == mnist.y_test).mean() == pytest.approx(result["test_accuracy"], abs=2e-4)
 

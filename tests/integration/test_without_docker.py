@@ -29,6 +29,8 @@ def test_with_no_engine_train_says_why_and_runs_local_processes(rig, small_data)
     result = json.loads(done.stdout)
     assert done.stderr.startswith("Running the nodes as local processes. The Docker engine is not running")
     assert result["runtime"] == "local" and result["test_accuracy"] > 0.8
+    assert result == json.loads((rig.runs / "latest" / "result.json").read_text())
+    assert all(node["name"] in done.stderr for node in result["nodes"])
     workers = [node for node in result["nodes"] if node["role"] == "worker"]
     assert [(n["examples"] > 0, n["cpu_seconds"] > 0, n["rx_bytes"]) for n in workers] == [(True, True, None)] * 2
     for command in ("up", "status", "logs", "down"):

@@ -10,7 +10,9 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from tfrig.common.protocol import TENSORFLOW_ENVIRONMENT
@@ -21,8 +23,16 @@ def start_agent(number, port):
     cpus = sorted(os.sched_getaffinity(0))
     command = [sys.executable, "-m", "tfrig_ps", "--no-container", "--host=127.0.0.1", f"--port={port}"]
     agent = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
-    os.sched_setaffinity(agent.pid, [cpus[number % len(cpus)]])
+    if int(port) > 2010:  # a worker; as in tfrig's plan for two cores, a ps may use any
+        os.sched_setaffinity(agent.pid, [cpus[number % len(cpus)]])
     return agent
+
+
+def end_after(connection, grace_seconds):
+    """A trainer gets a moment to release the nodes, or the next test would wait for their leases to run out."""
+    connection.recv(1)
+    time.sleep(grace_seconds)
+    os._exit(137)
 
 
 def become(connection, work):
@@ -36,15 +46,16 @@ def become(connection, work):
             os.close(descriptor)
         os.environ.update(environment)
         os.chdir(folder)
-        work(lambda: threading.Thread(target=lambda: (connection.recv(1), os._exit(137)), daemon=True).start())
+        work(threading.Thread(target=end_after, args=(connection, 5 * (work is trainer)), daemon=True).start)
         status = 0
     except SystemExit as end:
         status = end.code or 0
     except BaseException:
         traceback.print_exc()
     finally:
-        sys.stdout.flush()
-        connection.send(str(status).encode())
+        with suppress(OSError):
+            sys.stdout.flush()
+            connection.send(str(status).encode())
         os._exit(0)
 
 

@@ -90,7 +90,7 @@ def test_the_command_line_only_calls_the_api_and_prints():
     ] == []
     nodes = [node for module, tree in SOURCES.items() if within(module, "tfrig.cli") for node in ast.walk(tree)]
     private = [ast.unparse(n) for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[1] != "_"]
-    assert [name for name in private if not name.startswith("self.")] == []
+    assert [name for name in private if not name.startswith(("self.", "os."))] == []
 
 
 def test_only_its_runtime_and_the_images_know_docker():

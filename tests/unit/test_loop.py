@@ -15,7 +15,7 @@ from tfrig.common.errors import TfrigError
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import TrainSettings
 from tfrig.common.record import Result
-from tfrig_trainer.nodes.loss import Cause, Loss
+from tfrig_trainer.nodes.loss import Cause, NodeLoss
 from tfrig_trainer.record.channel import Interrupted
 from tfrig_trainer.train.checkpoints import Checkpoints
 from tfrig_trainer.train.ledger import Chunk, Ledger
@@ -124,8 +124,8 @@ def test_a_server_that_hangs_is_replaced_after_a_minute():
 @pytest.mark.parametrize(
     ("loss", "kind", "advice"),
     [
-        (Loss(Cause.OUT_OF_MEMORY, "it was too large"), "out-of-memory", "Raise mem_limit"),
-        (Loss(Cause.CALL_FAILED, "a tensor is called out of memory"), "worker-lost", "Start one again"),
+        (NodeLoss(Cause.OUT_OF_MEMORY, "it was too large"), "out-of-memory", "Raise mem_limit"),
+        (NodeLoss(Cause.CALL_FAILED, "a tensor is called out of memory"), "worker-lost", "Start one again"),
     ],
 )
 def test_the_cause_of_a_loss_and_not_its_wording_decides_the_event_and_the_advice(loss, kind, advice):
@@ -162,11 +162,14 @@ def test_a_late_nan_leaves_the_last_good_checkpoint(mode, where):
 
 
 @pytest.mark.parametrize(("workers", "chunks"), [(2, 1), (3, 1), (3, 2), (8, 4)])
-def test_every_worker_gets_turns_at_rounds_too_small_for_all(workers, chunks):
-    rounds = [share_out([Chunk(e, i, i + 1) for i in range(chunks)], workers, True, 0) for e in range(workers)]
+@pytest.mark.parametrize("in_order", [False, True])
+def test_every_worker_gets_turns_at_rounds_too_small_for_all(workers, chunks, in_order):
+    rounds = [
+        share_out([Chunk(e, i, i + 1) for i in range(chunks)], workers, True, 0, in_order) for e in range(workers)
+    ]
     assert all(sum(request.share for request in requests) == 1 for requests in rounds)
     assert all(any(request.chunk.examples for request in own) for own in zip(*rounds, strict=True))
 
 
 def test_in_async_a_change_counts_by_the_number_of_workers():
-    assert share_out([Chunk(0, 0, 7)], 4, False, 0.5) == [(Chunk(0, 0, 7), 0.25, 0.5)]
+    assert share_out([Chunk(0, 0, 7)], 4, False, 0.5, False) == [(Chunk(0, 0, 7), 0.25, 0.5)]

@@ -86,6 +86,7 @@ class FullDisk(io.StringIO):
 def test_no_message_raises():
     stream, narrow = ForgivingStream(FullDisk()), io.TextIOWrapper(io.BytesIO(), "ascii")
     print("lost", file=stream, flush=True)
+    print("lost", file=ForgivingStream(None), flush=True)
     show("lost", FullDisk())
     show("━ kept", narrow)
     assert (stream.error.errno, narrow.buffer.getvalue()) == (errno.ENOSPC, b"? kept\n")
@@ -103,6 +104,7 @@ def test_no_message_raises():
             "Bad index",
         ),
         ("Graph execution error:\n", "RuntimeError"),
+        ("File x is corrupt", "File x is corrupt"),
     ],
 )
 def test_an_error_is_described_by_its_cause_and_not_by_tensorflows_heading(message, cause):

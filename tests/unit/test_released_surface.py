@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import os
 import re
 import subprocess
 
@@ -103,5 +104,8 @@ def test_nothing_that_was_released_is_gone_or_changed(part):
 )
 def test_each_make_target_calls_its_command(words, command):
     make = ["make", "--dry-run", "--no-print-directory", "--old-file=.venv/host.installed", *words.split()]
-    printed = subprocess.run(make, cwd=REPOSITORY, capture_output=True, text=True, check=True, timeout=60).stdout
+    own = {"PATH": os.environ["PATH"]}  # without the variables of a Make that runs these tests
+    printed = subprocess.run(
+        make, cwd=REPOSITORY, env=own, capture_output=True, text=True, check=True, timeout=60
+    ).stdout
     assert printed.split() == [".venv/bin/tfrig", *command.split()]

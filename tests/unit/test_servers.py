@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from tfrig.common.job import Address
+from tfrig_trainer.nodes.call_thread import in_background
 from tfrig_trainer.nodes.servers import Servers, next_gpu_slot
 
 
@@ -12,7 +13,7 @@ class Node:
         self.started = []
 
     def launch(self, launch):
-        self.started.append(launch.gpu_slot)
+        return in_background(lambda: self.started.append(launch.gpu_slot))
 
 
 def take(servers, node, in_use=()):

@@ -13,6 +13,7 @@ from tfrig.api.run import Run
 from tfrig.common.job import Job
 from tfrig.common.record import Result
 from tfrig.common.spec import as_strings
+from tfrig.host.console import say
 from tfrig.host.paths import StrPath, given, require_utf8
 from tfrig.host.project import Project
 from tfrig.plan.compose_file import find_compose_file
@@ -54,6 +55,8 @@ class Cluster:
         self._file = find_compose_file(given("-f", file))
         self._runs = Path(runs).resolve()
         self._shape = Shape(workers, ps, cpus, gpus)
+        if gpus is not None and not gpus.strip():
+            say("--gpus is empty, so it counts as left out.")
         self._latest_run: Run | None = None
 
     @property

@@ -98,7 +98,8 @@ class Run:
                 self._silent_seconds += 1  # counted, not read off a clock, which also runs while we are suspended
                 if self._silent_seconds > SILENCE_SECONDS or time.monotonic() > (self._kill_at or math.inf):
                     self._trainer.kill()
-                elif not self._kill_at:
+                    break  # its last messages may be stuck behind whoever reads our output
+                if not self._kill_at:
                     self._trainer.tend()
             self._complete()
         except (OSError, TfrigError) as error:
@@ -156,8 +157,8 @@ def interrupt(run: Run) -> None:
     """What Ctrl-C does, without waiting. The second time, the trainer is killed."""
     if not run._ended.is_set():
         again = run._kill_at is not None
-        say("Stopping without saving." if again else "Saving and stopping. Press Ctrl-C again to stop at once.")
         run._ask_to_stop(0 if again else STOP_SECONDS)
+        say("Stopping without saving." if again else "Saving and stopping. Press Ctrl-C again to stop at once.")
 
 
 def exit_status(run: Run) -> int:

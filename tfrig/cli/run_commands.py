@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +18,9 @@ from tfrig.common.job import Live
 from tfrig.common.record import Result
 from tfrig.host.console import say
 from tfrig.report.summary import summary
+
+#: A signal that has had no answer for this long shows that printing is blocked, and the next one ends the command.
+UNANSWERED_SECONDS = 3.0
 
 FailOn = Annotated[
     list[str] | None, Option(metavar="CODE", help="Exit with status 1 on this finding. Can be repeated.")
@@ -131,9 +135,15 @@ def _follow(run: Run, with_bar: bool) -> Result:
 
 def _obeying_signals(run: Run) -> Iterator[Live]:
     """From here on no signal raises, so any number of them still ends in a whole folder and the result."""
-    received: list[int] = []
+    received: list[float] = []
+
+    def receive(*_: object) -> None:
+        received.append(time.monotonic())
+        if received[-1] - received[0] > UNANSWERED_SECONDS:
+            os._exit(130)
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: received.append(number))
+        signal.signal(number, receive)
     for live in updates(run):
         if received:  # two in one moment count as one: `timeout` signals both the command and its group
             interrupt(run)

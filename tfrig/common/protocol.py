@@ -2,7 +2,7 @@
 
 import platform
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from tfrig.common.timeline import Sample
 
@@ -66,7 +66,8 @@ class AgentStatus(BaseModel):
     cpus: list[int] | None
     gpus: list[str]
     gpu: str | None  # the one that the process sees
-    standing: Launch | None  # the server that `tfrig server` keeps between runs
+    #: The server that `tfrig server` keeps between runs. The second name is the one that older servers send.
+    permanent: Launch | None = Field(validation_alias=AliasChoices("permanent", "standing"))
     run_id: str | None  # who holds the lease
     lease_idle_seconds: float
     launches: int

@@ -1,15 +1,17 @@
 """Standard output and error that cannot end a run."""
 
+import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TextIO
 
 
 class ForgivingStream:
     """Drops what cannot be written, as to a full disk or a closed pipe, and keeps the error."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream or Path(os.devnull).open("w")  # noqa: SIM115  (Python has no stream for a closed descriptor)
         self.error: OSError | None = None
 
     def write(self, text: str) -> int:

@@ -32,5 +32,5 @@ def serve(spec_argument: str | None, job: str | None, index: str | None) -> NoRe
         f"Warning: anyone who reaches port {port} or {port + AGENT_PORT_OFFSET} of this machine can run code as "
         "this user. Use a network that you trust."
     )
-    arguments = ["--no-container", f"--port={port}", f"--standing={launch.model_dump_json()}"]
+    arguments = ["--no-container", f"--port={port}", f"--permanent={launch.model_dump_json()}"]
     os.execve(sys.executable, [*RUN_MODULE, "tfrig_ps", *arguments], environment)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +23,7 @@ from tfrig_trainer.model.stream import stream_start
 from tfrig_trainer.nodes.call_thread import CallThread
 from tfrig_trainer.nodes.client import POLL_SECONDS, NodeClient
 from tfrig_trainer.nodes.directory import NodeDirectory
-from tfrig_trainer.nodes.loss import Cause, Loss, describe_error
+from tfrig_trainer.nodes.loss import Cause, NodeLoss, describe_error
 from tfrig_trainer.nodes.servers import Servers
 from tfrig_trainer.record.recorder import Recorder
 from tfrig_trainer.train.contract import Attempt, ChunkStats, PsLost
@@ -54,7 +55,7 @@ class ClusterExchange:
         self._joins, self._keys = itertools.count(), itertools.count()
         self._calls: dict[Attempt, tuple[int, Future[Any]]] = {}  # with the key that each stages under
         self._unwanted: dict[int, Future[Any]] = {}  # calls whose change must go, should they still stage one
-        self._multi_chunk = MultiChunkCalls(settings, step, self._shards, master, ps, self._throw_away)
+        self._multi_chunk = MultiChunkCalls(settings, step, self._shards, master, ps, self._warm_up)
 
     # A weight's round trip.
 
@@ -129,7 +130,7 @@ class ClusterExchange:
             tasks |= {f"{WORKER_JOB}/0": worker.address.name, f"{TRAINER_JOB}/0": nodes.trainer_name}
             self._recorder.timeline.ops = op_costs(trace, tasks) or self._recorder.timeline.ops
 
-        return self._throw_away(lambda key: link.call(lambda: set_up(key)))
+        return self._warm_up(link.call, set_up)
 
     def disconnect(self, worker: NodeClient) -> None:
         self._links.pop(worker).close()
@@ -166,14 +167,15 @@ class ClusterExchange:
             int(examples), known_loss, correct if self._step.counts_correct else None, seconds, call_seconds
         )
 
-    def _throw_away(self, warm_up: Callable[[int], Future[T]]) -> Future[T]:
-        """Start a call whose staged change is not wanted. It is given the key to stage under."""
+    def _warm_up(self, start: Callable[[Callable[[], T]], Future[T]], work: Callable[[int], T]) -> Future[T]:
+        """Start work that stages a change which is not wanted. It is given the key to stage under."""
         key = next(self._keys)
-        call = self._unwanted[key] = warm_up(key)
+        call = self._unwanted[key] = start(partial(work, key))
         return call
 
     def _drop(self, key: int) -> None:
-        if self._unwanted[key].done():  # or else it is dropped once more when it is
+        """A call that is still running can stage its change later, so its key is kept for a second drop."""
+        if self._unwanted[key].done():
             del self._unwanted[key]
         self._run_on_ps(self._graph.discard, {self._graph.key: key})
 
@@ -185,9 +187,9 @@ class ClusterExchange:
         while not wait([call], timeout=0.1).done:
             self.wait([], 0)
             if time.monotonic() > deadline:
-                raise PsLost(None, Loss(Cause.CALL_STUCK, f"a call to it took more than {PS_CALL_SECONDS:.0f} s"))
+                raise PsLost(None, NodeLoss(Cause.CALL_STUCK, f"a call to it took more than {PS_CALL_SECONDS:.0f} s"))
         try:
             return call.result()
         except (tf.errors.OpError, TfrigError) as error:
             self.wait([], 2 * POLL_SECONDS)  # until the heartbeats can say which ps it was, and why
-            raise PsLost(None, Loss(Cause.CALL_FAILED, describe_error(error))) from error
+            raise PsLost(None, NodeLoss(Cause.CALL_FAILED, describe_error(error))) from error

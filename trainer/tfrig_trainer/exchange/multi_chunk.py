@@ -35,7 +35,7 @@ MAX_WEIGHT_BYTES = 8 << 20
 #: Checkpoints, Ctrl-C and new workers wait for the end of a call, and a lost worker takes one with it.
 CALL_SECONDS = 0.5
 #: One hung server holds up a whole call. It is given up after this long, and five times what was expected.
-STALL_SECONDS = 8.0
+GIVE_UP_SECONDS = 8.0
 OPEN_SECONDS = 120.0
 #: Workers tend to come and go in groups, and each new graph costs the trainer a second or so.
 SETTLE_SECONDS = 1.0
@@ -49,13 +49,13 @@ class MultiChunkCalls:
         shards: ShardOps,
         master: Master,
         ps: Sequence[NodeClient],
-        throw_away: Callable[[Callable[[int], Future[Any]]], Future[Any]],
+        warm_up: Callable[..., Future[Any]],
     ) -> None:
         self._steps = settings.local_steps or 0
         weight_bytes = sum(map(sum, step.layout.placement()))
         self._wanted = 0 < self._steps <= MAX_LOCAL_STEPS and weight_bytes <= MAX_WEIGHT_BYTES
         self._build_graph = partial(MultiChunkGraph, shards, step, settings.mode == "sync")
-        self._master, self._ps, self._throw_away = master, ps, throw_away
+        self._master, self._ps, self._warm_up = master, ps, warm_up
         self._links: Links = {}
         self._opened: Future[tuple[MultiChunkGraph, Session]] | None = None
         self._is_ready = False
@@ -96,7 +96,7 @@ class MultiChunkCalls:
         """Train on these chunks, and stage the resulting weights and each worker's state under ``key``."""
         assert self._opened is not None
         (graph, session), adoptions = self._opened.result(), self._adoptions
-        started, limit_seconds = time.monotonic(), max(STALL_SECONDS, 5 * self._expected_seconds)
+        started, limit_seconds = time.monotonic(), max(GIVE_UP_SECONDS, 5 * self._expected_seconds)
 
         def train() -> Any:
             for adoption in adoptions:
@@ -125,8 +125,7 @@ class MultiChunkCalls:
         ]
 
     def give_up(self, call: Future[Any]) -> None:
-        if self._is_ready:  # or else the workers have changed, which is the reason
-            self._fail(str((call.done() and call.exception()) or "a worker was lost"))
+        self._fail(str((call.done() and call.exception()) or "a worker was lost"))
 
     def close(self, clear: bool) -> Future[None]:
         """Clearing needs every node to answer. Without it, the next session clears up."""
@@ -153,7 +152,7 @@ class MultiChunkCalls:
             return graph, session
 
         self._names.append(name)
-        self._opened = self._throw_away(lambda key: in_background(lambda: open_session(key)))
+        self._opened = self._warm_up(in_background, open_session)
         self._open_at, self._give_up_at = math.inf, time.monotonic() + OPEN_SECONDS
 
     def _fail(self, reason: str) -> None:

@@ -6,6 +6,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from http import HTTPStatus
 from typing import Protocol
@@ -21,13 +22,14 @@ from tfrig.common.protocol import (
     Request,
 )
 from tfrig.common.timeline import Sample, cpu_use
-from tfrig_trainer.nodes.loss import Cause, Loss
+from tfrig_trainer.nodes.call_thread import in_background
+from tfrig_trainer.nodes.loss import Cause, NodeLoss
 from tfrig_trainer.record.recorder import Recorder
 
 POLL_SECONDS = 0.5
 #: A node that only samples and answers heartbeats uses less than this.
 IDLE_CPUS = 0.05
-RELEASED = Loss(Cause.RELEASED, "it was released")
+RELEASED = NodeLoss(Cause.RELEASED, "it was released")
 
 
 class Unreachable(TfrigError):
@@ -43,13 +45,13 @@ class NodeClient(ABC):
 
     address: Address
     cpus: list[int] | None = None
-    lost: Loss | None = None
+    lost: NodeLoss | None = None
 
     @abstractmethod
-    def launch(self, launch: Launch) -> None:
-        """Start a process in place of the one that the node has. For a server, wait until it listens."""
+    def launch(self, launch: Launch) -> Future[None]:
+        """Replace the node's process, whose failure no longer counts. The future is done once a server listens."""
 
-    def failure(self) -> Loss | None:
+    def failure(self) -> NodeLoss | None:
         """Why the node or its process is gone, if so."""
         return self.lost
 
@@ -106,24 +108,26 @@ class AgentClient(NodeClient):
         self._status = self._poll("/lease")
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Launch) -> Future[None]:
+        def start() -> None:
+            with closing(dial(self.address, 2 * SERVER_START_SECONDS)) as connection:
+                self._launch_number = ask(connection, "/launch", Request(run_id=self._run_id, launch=launch)).launches
+
         self._launch_number = None
-        request = Request(run_id=self._run_id, launch=launch)
-        with closing(dial(self.address, 2 * SERVER_START_SECONDS)) as connection:
-            self._launch_number = ask(connection, "/launch", request).launches
+        return in_background(start)
 
     def exit_code(self) -> int | None:
         status = self._status
         return status.exit_code if status.launches == self._launch_number else None
 
-    def failure(self) -> Loss | None:
+    def failure(self) -> NodeLoss | None:
         code = self.exit_code()
         if self.lost or code is None:
             return self.lost
         if self._status.out_of_memory:
-            return Loss(Cause.OUT_OF_MEMORY, "it was killed for running out of memory")
+            return NodeLoss(Cause.OUT_OF_MEMORY, "it was killed for running out of memory")
         how = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
-        return Loss(Cause.PROCESS_ENDED, f"its process {how}")
+        return NodeLoss(Cause.PROCESS_ENDED, f"its process {how}")
 
     def is_idle(self, seconds: float) -> bool:
         """A process with a GPU may work without the CPU, so it never counts as idle."""
@@ -144,14 +148,18 @@ class AgentClient(NodeClient):
                 if self.lost:
                     return
                 try:
-                    self._status = self._poll("/poll")
+                    takes_output = not self.listener or self.listener.takes_output()
+                    status = self._poll("/poll", takes_output)
+                    if not takes_output and status.exit_code != self._status.exit_code:
+                        status = self._poll("/poll")  # an end is known only together with the last lines
+                    self._status = status
                 except TfrigError as error:
-                    self.lost = Loss(Cause.NO_ANSWER, str(error))
+                    self.lost = NodeLoss(Cause.NO_ANSWER, str(error))
                     self._connection.close()
 
-    def _poll(self, path: str) -> AgentStatus:
-        recorder, name, listener = self._recorder, self.address.name, self.listener
-        request = Request(run_id=self._run_id, takes_output=not listener or listener.takes_output())
+    def _poll(self, path: str, takes_output: bool = True) -> AgentStatus:
+        recorder, name = self._recorder, self.address.name
+        request = Request(run_id=self._run_id, takes_output=takes_output)
         sent = recorder.now()
         status = ask(self._connection, path, request)
         round_trip = recorder.now() - sent
@@ -163,6 +171,6 @@ class AgentClient(NodeClient):
         self._samples.extend(status.samples)
         recorder.node(name, self.address.role)
         recorder.add_status(name, status, self._clock_offset)
-        if listener := self.listener:  # which may have been set while the answer was on its way
-            listener.on_output(status.lines, status.open_line)
+        if self.listener:
+            self.listener.on_output(status.lines, status.open_line)
         return status

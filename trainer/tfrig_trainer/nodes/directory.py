@@ -118,9 +118,8 @@ class NodeDirectory:
 
     def _start_own_agent(self) -> AgentClient:
         """The trainer measures itself as any node does."""
-        agent = Agent(
-            self.own_sampler, self.nodes.trainer_port, visible_gpus(), echo=False
-        )  # or its log would have each line twice
+        # Without echo, since the trainer's output and its script's lines go to the same log.
+        agent = Agent(self.own_sampler, self.nodes.trainer_port, visible_gpus(), echo=False)
         agent.prepare(preload=False)
         api = AgentServer(agent, "127.0.0.1", 0)
         threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()

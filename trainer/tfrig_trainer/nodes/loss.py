@@ -13,7 +13,7 @@ class Cause(Enum):
     RELEASED = auto()
 
 
-class Loss(NamedTuple):
+class NodeLoss(NamedTuple):
     cause: Cause
     reason: str  # for people: it completes "... was lost: "
 
@@ -26,6 +26,6 @@ def describe_error(error: BaseException) -> str:
     text = str(getattr(error, "message", None) or error)
     before, _, stack = text.partition("Original stack trace for")
     lines = [line.strip() for line in (before or stack).partition("Additional GRPC")[0].splitlines()]
-    noise = ("Graph execution error", "File ", "Detected at", "[[", "Node:", "From /", "<stack traces")
+    noise = ("Graph execution error", 'File "', "Detected at", "[[", "Node:", "From /", "<stack traces")
     cause = " ".join(line for line in lines if line and not line.startswith(noise))
     return (cause or type(error).__name__)[:600].rstrip(".")

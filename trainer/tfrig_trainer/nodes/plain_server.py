@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import grpc
@@ -11,8 +12,9 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tfrig.common.job import Address
 from tfrig.common.protocol import HEARTBEAT_TIMEOUT_SECONDS, Launch, endpoint
+from tfrig_trainer.nodes.call_thread import in_background
 from tfrig_trainer.nodes.client import POLL_SECONDS, NodeClient, Unreachable
-from tfrig_trainer.nodes.loss import Cause, Loss
+from tfrig_trainer.nodes.loss import Cause, NodeLoss
 
 #: RegisterGraphRequest{graph_def{versions{min_consumer: 2**31 - 1}}}. No call returns a server's version, but
 #: its refusal of a graph from the future names it.
@@ -67,17 +69,18 @@ class PlainClient(NodeClient):
             raise Unreachable(error.details()) from error
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Launch) -> Future[None]:
         """The server is used as it is."""
+        return in_background(lambda: None)
 
     def _beat(self) -> None:
         while not self.lost:
             time.sleep(POLL_SECONDS)
             try:
                 if self._server.own_devices() != self._devices:
-                    self.lost = Loss(Cause.PROCESS_ENDED, "its server was started anew")
+                    self.lost = NodeLoss(Cause.PROCESS_ENDED, "its server was started anew")
             except grpc.RpcError:
-                self.lost = Loss(Cause.NO_ANSWER, "its server stopped answering")
+                self.lost = NodeLoss(Cause.NO_ANSWER, "its server stopped answering")
         self._server.close()
 
 

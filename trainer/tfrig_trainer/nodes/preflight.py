@@ -70,8 +70,8 @@ def _check_task(task: Task, jobs: Jobs) -> str | None:
         return problem
     with suppress(TfrigError), closing(dial(task.address, timeout_seconds=2)) as connection:
         status = ask(connection, "/status", None)
-        task.status = status if status.standing else None
-    standing = task.status.standing if task.status else None
+        task.status = status if status.permanent else None
+    permanent = task.status.permanent if task.status else None
     with closing(PlainServer(*task.where)) as server:
         try:
             task.devices = server.own_devices()
@@ -83,10 +83,10 @@ def _check_task(task: Task, jobs: Jobs) -> str | None:
     ours = installed_versions()["tensorflow"]
     if (version or "").split(".")[:2] != ours.split(".")[:2]:
         return f"runs TensorFlow {version or 'of an unknown version'}, and this trainer {ours}. Use one version."
-    itself = f"{standing.job} {standing.index}" if standing else task.devices[0].task
+    itself = f"{permanent.job} {permanent.index}" if permanent else task.devices[0].task
     if itself != task.label:
         return f"disagrees about the spec: it was started as {itself}. Give every task the same spec."
-    if standing and (difference := spec_difference(standing.cluster or {}, as_strings(jobs))):
+    if permanent and (difference := spec_difference(permanent.cluster or {}, as_strings(jobs))):
         return f"disagrees about the spec: {difference}. Give every task the same spec."
     return None
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from tfrig.common.protocol import Launch
-from tfrig_trainer.nodes.call_thread import in_background
 from tfrig_trainer.nodes.client import NodeClient
 
 
@@ -33,4 +32,4 @@ class Servers:
             launch.min_inter_op_threads = self._worker_threads
             if self._gpus or node.address.has_gpu:
                 launch.gpu_slot = next_gpu_slot([*gpu_slots_in_use, *(taken for taken, _ in self._early.values())])
-        return launch.gpu_slot, in_background(lambda: node.launch(launch))
+        return launch.gpu_slot, node.launch(launch)

@@ -8,17 +8,15 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from tfrig.common.errors import TfrigError
 from tfrig.common.job import Script
 from tfrig.common.protocol import Launch, endpoint
 from tfrig.common.record import Role
-from tfrig_trainer.nodes.call_thread import in_background
 from tfrig_trainer.nodes.client import AgentClient, NodeClient
 from tfrig_trainer.nodes.directory import NodeDirectory
-from tfrig_trainer.nodes.loss import Loss
+from tfrig_trainer.nodes.loss import NodeLoss
 from tfrig_trainer.record.channel import Channel
 from tfrig_trainer.record.recorder import Recorder
 from tfrig_trainer.scripts.hints import explain_failure
@@ -103,7 +101,7 @@ class ScriptRun:
             # Without the chief: it need not run a server, and a session would wait for it for ever.
             launch.cluster = {job: dict(enumerate(tasks)) for job, tasks in self._cluster.items() if job != "chief"}
             launch.job, launch.index = task.job, task.index
-        task.starting = in_background(partial(task.node.launch, launch))
+        task.starting = task.node.launch(launch)
 
     def _script_environment(self, task: Task) -> dict[str, str]:
         environment = {"TFRIG_RUN_DIR": str(self._recorder.folder.path), "PYTHONUNBUFFERED": "1"}
@@ -176,7 +174,7 @@ class ScriptRun:
                 task.node = node
                 self._launch(task)
 
-    def _report(self, task: Task, loss: Loss) -> None:
+    def _report(self, task: Task, loss: NodeLoss) -> None:
         self._recorder.event(loss.event_kind(task.job), task.name, f"{task.name} was lost: {loss.reason}.")
 
     @contextmanager

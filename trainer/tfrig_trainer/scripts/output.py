@@ -7,7 +7,7 @@ from collections import deque
 from tfrig_trainer.record.channel import Channel
 
 #: A line that is still open, such as a progress bar, is shown at most this often, and less so the longer it stays open.
-OPEN_LINE_SECONDS = 2.0
+REDRAW_SECONDS = 2.0
 #: What every import of TensorFlow prints twice, at any log level. It is kept in the node's log.
 _BANNER = re.compile(r"^WARNING: All log messages before absl|port\.cc:\d+\] oneDNN custom operations are on")
 
@@ -28,7 +28,7 @@ class ScriptOutput:
         if lines:
             self._open_line, self._opened_at = "", now
         shown = [line for line in lines if not _BANNER.search(line)]
-        due = now - self._shown_at >= max(OPEN_LINE_SECONDS, (now - self._opened_at) / 10)
+        due = now - self._shown_at >= max(REDRAW_SECONDS, (now - self._opened_at) / 10)
         if due and open_line.strip() and open_line != self._open_line:
             shown, self._open_line, self._shown_at = [*shown, open_line], open_line, now
         if shown:

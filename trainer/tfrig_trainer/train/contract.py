@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tfrig.common.checkpoint import Arrays
 from tfrig_trainer.nodes.client import NodeClient
-from tfrig_trainer.nodes.loss import Loss
+from tfrig_trainer.nodes.loss import NodeLoss
 from tfrig_trainer.train.ledger import Chunk
 
 
@@ -47,7 +47,7 @@ class CallFailed(Exception):
 class PsLost(Exception):
     """The weights on the ps tasks can no longer be trusted. A call that failed may yet have been applied."""
 
-    def __init__(self, node: str | None, loss: Loss) -> None:
+    def __init__(self, node: str | None, loss: NodeLoss) -> None:
         super().__init__(f"{node or 'A ps'} was lost: {loss.reason}")
         self.node, self.loss = node, loss
 
@@ -67,7 +67,7 @@ class Exchange(Protocol):
     def disconnect(self, worker: NodeClient) -> None: ...
 
     def prepare(self, workers: Sequence[NodeClient]) -> bool:
-        """Follow the workers that are ready. Returns true while multi-chunk calls to them are being prepared."""
+        """Follow the workers that are ready, between multi-chunk calls. Returns true while those are being prepared."""
 
     def rounds_per_call(self, workers: Sequence[NodeClient]) -> int:
         """How many chunks for each worker a multi-chunk attempt should have now; 0 if there can be none."""

@@ -24,17 +24,21 @@ TICK_SECONDS = 0.1
 LAST_ROUND_SECONDS = 10.0
 
 
-def share_out(chunks: Sequence[Chunk], workers: int, sync: bool, progress: float) -> list[ChunkRequest]:
-    """The requests for one round's chunks. In sync there is one for each worker, in the workers' order."""
+def share_out(chunks: Sequence[Chunk], workers: int, sync: bool, progress: float, in_order: bool) -> list[ChunkRequest]:
+    """The requests for one round's chunks. In sync there is one for each worker, in the workers' order.
+
+    ``in_order`` keeps the chunks in the data's order too, for a call that sums its workers' changes as they stand.
+    """
     if not sync:  # a change is as stale as there are workers, and this share keeps it from overshooting
         return [ChunkRequest(chunk, 1 / workers, progress) for chunk in chunks]
     # Averaging by examples makes a round of one step each the same as one step on the joint batch.
     examples = sum(chunk.examples for chunk in chunks)
     requests = [ChunkRequest(chunk, chunk.examples / examples, progress) for chunk in chunks]
     # Where there are fewer chunks than workers, those who get an empty one change from epoch to epoch.
-    empty = [ChunkRequest(Chunk(chunks[0].epoch, 0, 0), 0, progress)] * (workers - len(chunks))
-    turn = chunks[0].epoch % (len(empty) + 1)
-    return [*empty[:turn], *requests, *empty[turn:]]
+    epoch, spare = chunks[0].epoch, workers - len(chunks)
+    requests += [ChunkRequest(Chunk(epoch, 0, 0), 0, progress)] * spare
+    turn = epoch % (spare + 1 if in_order or not spare else workers)
+    return requests[-turn:] + requests[:-turn]
 
 
 class Loop:
@@ -83,6 +87,9 @@ class Loop:
         """Whether work is under way that the workers can only finish together."""
         if self._sync:
             return bool(self._running or self._staged or self._retries)
+        return self._in_multi_chunk_call()
+
+    def _in_multi_chunk_call(self) -> bool:
         return any(attempt.is_multi_chunk for attempt in self._running)
 
     def _tick(self) -> None:
@@ -90,9 +97,11 @@ class Loop:
         self._pace.record_curves()
         self._pool.update()
         ready = self._pool.ready
-        self._exchange.prepare(ready)
+        self._pace.keep_only(ready)
         for attempt in [attempt for attempt in self._running if not set(attempt.workers) <= set(ready)]:
             self._take_back(attempt)
+        if not self._in_multi_chunk_call():  # a newcomer waits for its end
+            self._exchange.prepare(ready)
 
     def _deal(self) -> None:
         self._pool.restart_repinned()
@@ -102,9 +111,9 @@ class Loop:
         if not idle or self._in_round():
             return
         steps = self._pace.local_steps(len(ready))
-        if rounds := self._exchange.rounds_per_call(ready) if self._pace.suits_multi_chunk(ready) else 0:
+        if self._pace.suits_multi_chunk(ready) and (rounds := self._exchange.rounds_per_call(ready)):
             if not self._running:  # it needs every worker, so calls for single chunks have to return first
-                self._submit(Attempt(ready, self._take(len(ready), steps, rounds), is_multi_chunk=True))
+                self._submit(Attempt(ready, self._take(len(ready), steps, rounds, in_order=True), is_multi_chunk=True))
         elif self._sync:
             for worker, request in zip(ready, self._take(len(ready), steps), strict=True):
                 if request.chunk.examples:
@@ -114,11 +123,11 @@ class Loop:
                 if requests := self._take(1, self._pace.shortened(steps, worker)):
                     self._submit(Attempt([worker], requests))
 
-    def _take(self, count: int, steps: int, rounds: int = 1) -> list[ChunkRequest]:
+    def _take(self, count: int, steps: int, rounds: int = 1, in_order: bool = False) -> list[ChunkRequest]:
         """Up to ``rounds`` rounds of ``count`` chunks."""
         requests, done, workers = [], self._ledger.done, len(self._pool.ready)
         while rounds and (chunks := self._ledger.take(count, steps)):
-            requests += share_out(chunks, workers, self._sync, done / self._ledger.total)
+            requests += share_out(chunks, workers, self._sync, done / self._ledger.total, in_order)
             rounds, done = rounds - 1, done + sum(chunk.examples for chunk in chunks)
         return requests
 

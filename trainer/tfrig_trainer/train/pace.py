@@ -53,6 +53,10 @@ class Pace:
     def longest_idle_first(self, workers: Sequence[NodeClient]) -> list[NodeClient]:
         return sorted(workers, key=lambda worker: self._timing(worker).idle_since)
 
+    def keep_only(self, workers: Sequence[NodeClient]) -> None:
+        """One that comes back starts afresh, so that its time away does not count as waiting."""
+        self._timings = {worker: self._timing(worker) for worker in workers}
+
     def account(self, workers: Sequence[NodeClient], figures: Sequence[ChunkStats], commit_seconds: float) -> None:
         """Record a committed attempt."""
         now, slowest = self._recorder.now(), max(stats.compute_seconds for stats in figures)

@@ -11,7 +11,7 @@ from tfrig.common.errors import TfrigError
 from tfrig.common.record import name_order
 from tfrig_trainer.nodes.client import POLL_SECONDS, NodeClient
 from tfrig_trainer.nodes.directory import NodeDirectory
-from tfrig_trainer.nodes.loss import Cause, Loss
+from tfrig_trainer.nodes.loss import Cause, NodeLoss
 from tfrig_trainer.record.recorder import Recorder
 from tfrig_trainer.train.contract import CallFailed, Exchange
 from tfrig_trainer.train.ledger import Ledger
@@ -34,7 +34,7 @@ class _Worker:
     call_steps: int = 1
     last_call_seconds: float = 0.0
     handing_over: Future[Arrays] | None = None  # its optimizer's state, for the server that replaces this one
-    failure: tuple[Loss, float] | None = None  # of its last call, and when that was
+    failure: tuple[NodeLoss, float] | None = None  # of its last call, and when that was
 
 
 class WorkerPool:
@@ -116,7 +116,7 @@ class WorkerPool:
         """Take a worker out. The heartbeats get a moment to name a better cause, which may be a ps."""
         worker = self._workers[node]
         worker.connecting = worker.handing_over = None
-        worker.failure = Loss(Cause.CALL_FAILED, f"a call to it failed ({failure})"), self._recorder.now()
+        worker.failure = NodeLoss(Cause.CALL_FAILED, f"a call to it failed ({failure})"), self._recorder.now()
 
     def succeed(self, node: NodeClient) -> None:
         self._failures.pop(node, None)
@@ -135,14 +135,13 @@ class WorkerPool:
                 return self._connect(node, optimizer)
         except CallFailed as failure:
             self.fail(node, failure)
-        # Until a worker has its new server, the failure that its node reports is the old one's.
-        if loss := (node.lost if worker.connecting else node.failure()) or self._loss_by_call(node, worker):
+        if loss := node.failure() or self._loss_by_call(node, worker):
             del self._workers[node]
             self._exchange.disconnect(node)
             self._report(node, loss)
         return None
 
-    def _loss_by_call(self, node: NodeClient, worker: _Worker) -> Loss | None:
+    def _loss_by_call(self, node: NodeClient, worker: _Worker) -> NodeLoss | None:
         now = self._recorder.now()
         if worker.failure:
             return worker.failure[0] if now - worker.failure[1] > 3 * POLL_SECONDS else None
@@ -152,7 +151,7 @@ class WorkerPool:
         # A slow step uses the CPU. A server that hangs behind a live agent does not.
         hangs = seconds > 5 * worker.last_call_seconds and node.is_idle(STALL_SECONDS)
         stuck = hangs or seconds > STEP_LIMIT_SECONDS * worker.call_steps
-        return Loss(Cause.CALL_STUCK, f"a call to it made no progress in {seconds:.0f} s") if stuck else None
+        return NodeLoss(Cause.CALL_STUCK, f"a call to it made no progress in {seconds:.0f} s") if stuck else None
 
     def _connect(self, node: NodeClient, optimizer: Arrays | None) -> None:
         epochs_done = self._ledger.done / self._ledger.epoch_examples
@@ -170,13 +169,12 @@ class WorkerPool:
             self._recorder.event("worker-joined", name, f"{name} joined the run{where}.")
         self._expected.pop(node, None)
 
-    def _report(self, node: NodeClient, loss: Loss) -> None:
+    def _report(self, node: NodeClient, loss: NodeLoss) -> None:
         self._expected.pop(node, None)
         self._failures[node] += 1
         self._last_loss = f"{node.address.name} was lost: {loss.reason}", loss.cause
-        ending = f" It has failed {MAX_FAILURES} times in a row, and is given up." * (
-            self._failures[node] >= MAX_FAILURES
-        )
+        given_up = self._failures[node] >= MAX_FAILURES
+        ending = f" It has failed {MAX_FAILURES} times in a row, and is given up." if given_up else ""
         self._recorder.event(loss.event_kind("worker"), node.address.name, f"{self._last_loss[0]}.{ending}")
 
     def _check_not_deserted(self, all_given_up: bool) -> None:
