@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -132,8 +133,12 @@ class Rig:
     def networks(self):
         return self.docker.networks.list(filters={"label": f"com.docker.compose.project={self.project}"})
 
-    def stats(self, container):
-        return container.stats(stream=False, one_shot=True)
+    def stats(self, service=None):
+        """Docker's figures by container. It answers once a second, so all are asked together."""
+        containers = self.containers(service)
+        with ThreadPoolExecutor(8) as pool:
+            answers = pool.map(lambda container: container.stats(stream=False, one_shot=True), containers)
+        return {container.name: answer for container, answer in zip(containers, answers, strict=True)}
 
     def agents(self, role):
         """Without Docker: the agents that this test's run started, in the order of their nodes."""
@@ -168,7 +173,7 @@ class Rig:
 
     def cpu_seconds(self, role):
         if self.docker:
-            return {c.name: self.stats(c)["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9 for c in self.containers(role)}
+            return {name: s["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9 for name, s in self.stats(role).items()}
         trees = {name: [agent, *agent.children(recursive=True)] for name, agent in self.agents(role).items()}
         return {name: sum(sum(process.cpu_times()[:4]) for process in tree) for name, tree in trees.items()}
 

@@ -144,7 +144,7 @@ def test_following_the_advice_clears_a_training_runs_finding(own_rig):
 @pytest.mark.long
 def test_ten_default_runs_in_a_row_give_no_finding_and_leave_no_memory_behind(docker_rig):
     def memory():
-        stats = {c.name: docker_rig.stats(c)["memory_stats"]["stats"] for c in docker_rig.containers()}
+        stats = {name: figures["memory_stats"]["stats"] for name, figures in docker_rig.stats().items()}
         return {name: held.get("total_rss") or held["anon"] for name, held in stats.items()}
 
     held = []

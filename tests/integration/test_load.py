@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from rig import ENDLESS, SCRIPTS, assert_even, eventually
 from tfrig import Result, assert_balanced
@@ -22,6 +21,10 @@ MEASURED_SECONDS = 6
 def healthy(shared_rig, full_size_data):
     """One run of the command with 2 workers and 2 ps, ended by Ctrl-C, and what was seen of it from outside."""
     rig, seen = shared_rig, SimpleNamespace()
+
+    def traffic():
+        return [figures["networks"]["eth0"] for figures in rig.stats("ps").values()] if rig.docker else []
+
     if rig.docker:
         rig.cluster(ps=2).up()
         before = rig.cpu_seconds("worker")
@@ -30,10 +33,9 @@ def healthy(shared_rig, full_size_data):
     ) as command:
         try:
             seen.folder, seen.cpu_sets = (rig.runs / "latest").resolve(), rig.cpu_sets("worker")
-            ps = rig.containers("ps") if rig.docker else []
-            seen.traffic = [[rig.stats(container)["networks"]["eth0"] for container in ps]]
+            seen.traffic = [traffic()]
             seen.used = rig.cpu_seconds_over(MEASURED_SECONDS)
-            seen.traffic.append([rig.stats(container)["networks"]["eth0"] for container in ps])
+            seen.traffic.append(traffic())
         finally:
             command.send_signal(signal.SIGINT)
         seen.result = Result.model_validate_json(command.communicate(timeout=120)[0])
@@ -79,16 +81,7 @@ def test_a_healthy_run_is_measured_as_docker_measures_it(needs_docker, healthy):
     assert total == pytest.approx(result.train_seconds, rel=0.1)
 
 
-def test_a_run_is_explained_later_without_docker_and_has_curves_for_tensorboard(rig, healthy, monkeypatch):
-    monkeypatch.setattr("tensorboard.compat.notf", True, raising=False)  # as where it is installed alone
-    (events,) = (healthy.folder / "tensorboard").iterdir()
-    values = [
-        (event.step, value) for event in LegacyEventFileLoader(str(events)).Load() for value in event.summary.value
-    ]
-    losses = [(step, value) for step, value in values if value.tag == "train/loss"]
-    assert [step for step, _ in losses] == [point[1] for point in healthy.timeline["progress"]]
-    assert losses[0][1].metadata.plugin_data.plugin_name == "scalars"
-
+def test_a_run_is_explained_later_without_docker(rig, healthy):
     (healthy.folder / "report.html").unlink()
     no_docker = {"DOCKER_HOST": "unix:///nonexistent"}
     assert rig.json("report", env=no_docker) == json.loads(healthy.result.model_dump_json())

@@ -150,6 +150,19 @@ def test_on_a_gpu_each_worker_uses_it_and_the_ps_does_not(own_rig):
     assert {n.role for n in result.nodes if any(sample[-1] for sample in samples[n.name])} == {"worker"}
 
 
+def test_tensorboard_reads_the_loss_curve(quick_rig, points):
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+
+    run = quick_rig.cluster(workers=1, ps=0).train(data=points, epochs=30)
+    run.wait()
+    (events,) = (run.folder / "tensorboard").iterdir()
+    values = [(event.step, value) for event in EventFileLoader(str(events)).Load() for value in event.summary.value]
+    losses = [(step, value) for step, value in values if value.tag == "train/loss"]
+    progress = json.loads((run.folder / "timeline.json").read_text())["progress"]
+    assert [step for step, _ in losses] == [point[1] for point in progress]
+    assert losses[0][1].metadata.plugin_data.plugin_name == "scalars"
+
+
 def test_a_run_that_the_first_release_stored_trains_on(quick_rig):
     stored = REPOSITORY / "tests" / "stored" / "format-1"
     result = quick_rig.cluster().train(resume=stored / "run", data=stored / "points.npz", epochs=5).wait()

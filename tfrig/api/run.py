@@ -98,7 +98,7 @@ class Run:
                 self._silent_seconds += 1  # counted, not read off a clock, which also runs while we are suspended
                 if self._silent_seconds > SILENCE_SECONDS or time.monotonic() > (self._kill_at or math.inf):
                     self._trainer.kill()
-                    break  # its last messages may be stuck behind whoever reads our output
+                    self._trainer_gone.set()  # its last messages may be stuck behind whoever reads our output
                 if not self._kill_at:
                     self._trainer.tend()
             self._complete()
@@ -119,7 +119,8 @@ class Run:
             self._trainer_gone.set()
 
     def _handle(self, message: Message) -> None:
-        self._live = message.live or self._live
+        if not self._trainer_gone.is_set():  # or a late message would replace the completed result
+            self._live = message.live or self._live
         if message.kind == "live":
             with suppress(OSError):  # `tfrig top` says when this file is out of date
                 write_json(self._folder.live, self._live)
