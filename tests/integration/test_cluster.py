@@ -12,7 +12,7 @@ import yaml
 
 from rig import RELEASED, REPOSITORY
 from tfrig.common.cpuset import parse_cpus
-from tfrig.common.errors import InputError, TfrigError
+from tfrig.common.errors import InputError
 from tfrig.runtimes.docker.compose import compose_program
 
 
@@ -184,13 +184,25 @@ def test_scale_is_edited_a_replica_lost_and_one_added_by_hand_and_all_then_work(
     assert (rig.runs / "latest" / "model.keras").stat().st_uid == os.getuid()
 
 
-@pytest.mark.parametrize("line", ["mem_limit: lots", "cpus: many"])
-def test_a_value_that_compose_refuses_is_named_without_a_traceback(own_rig, line):
-    own_rig.edit(worker=line)
-    with pytest.raises(TfrigError, match=f"(?s){line.split()[1]}.*Check {own_rig.file}") as refusal:
-        own_rig.cluster().up()
+@pytest.mark.parametrize("line", ["mem_limit: lots", pytest.param("mem_limit: 1k", marks=pytest.mark.long)])
+def test_a_value_that_cannot_work_is_named_without_a_traceback_and_stops_no_node(running, line):
+    before = ids(running.containers())
+    running.edit(worker=line)
+    with pytest.raises(InputError, match=f"(?s)settings of worker.*memory.*Check {running.file}") as refusal:
+        running.cluster().up()
     assert not re.search('Traceback|File "', str(refusal.value))
+    assert ids(running.containers()) == ids(c for c in running.containers() if c.status == "running") == before
+
+
+@pytest.mark.long
+def test_such_a_value_leaves_nothing_of_a_first_start_and_is_named_for_the_trainer_too(own_rig, points):
+    own_rig.edit(worker="mem_limit: lots")
+    assert "lots" in own_rig.tfrig("up", status=1).stderr
     assert own_rig.containers() == [] and own_rig.networks() == []
+    own_rig.original = own_rig.original.replace("    profiles:", "    mem_limit: lots\n    profiles:")
+    own_rig.edit(workers=1, ps=0)
+    said = own_rig.tfrig("train", "--data", points, status=1).stderr
+    assert "lots" in said and 'File "' not in said
 
 
 def test_the_gpu_override_reserves_the_pool_for_workers_alone(needs_docker):

@@ -26,7 +26,7 @@ def test_a_second_ctrl_c_stops_at_once_and_still_gives_the_result_the_hint_and_t
         else:
             trainer = max(psutil.Process(rig.helper.pid).children(), key=psutil.Process.create_time)
             trainer.suspend()
-        for answer in ("Saving and stopping", "Stopping without saving"):
+        for answer in ("Saving and stopping", "Stopping at once"):
             command.send_signal(signal.SIGINT)
             assert any(answer in line for line in command.stderr)
         command.send_signal(signal.SIGINT)

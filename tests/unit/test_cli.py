@@ -80,6 +80,7 @@ def assert_one_message(outcome, expected_status, words):
         *((f"train {flag}=", f"{flag} is empty") for flag in ("--resume", "--data", "--model", "--cluster-spec")),
         ("run data.npz --requirements=", "--requirements is empty"),
         ("down --project-name=", "-p is empty"),
+        ("run empty.py --env=", "-e names no variable"),
         ("up --file=", "-f is empty"),
         ("train --model empty.py", "no build_model"),
         ("train --model caf\udce9/model.py", r"caf\xe9/model.py is not UTF-8"),

@@ -128,6 +128,7 @@ class Cluster:
         timeout_seconds: float | None = None,
     ) -> Run:
         """Start a script with the TF_CONFIG of this cluster, as ``tfrig run`` does, and return at once."""
+        given("The script's name", script)
         packages = Path(path) if (path := given("--requirements", requirements)) else None
         return self._start(
             ScriptPlan(Path(script), arguments, on, keras, env or {}, volumes, packages, timeout_seconds)

@@ -159,7 +159,7 @@ def interrupt(run: Run) -> None:
     if not run._ended.is_set():
         again = run._kill_at is not None
         run._ask_to_stop(0 if again else STOP_SECONDS)
-        say("Stopping without saving." if again else "Saving and stopping. Press Ctrl-C again to stop at once.")
+        say("Stopping at once." if again else "Saving and stopping. Press Ctrl-C again to stop at once.")
 
 
 def exit_status(run: Run) -> int:

@@ -4,7 +4,6 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -79,7 +78,7 @@ def train(
 
 
 def run(
-    script: Path,
+    script: str,
     arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="For the script.")] = None,
     on: Annotated[str, Option(metavar="chief|workers|all|single", help="Where the script runs.")] = "chief",
     keras: Annotated[int, Option(metavar="2|3", help="2 makes tf.keras stand for tf_keras.")] = 3,
@@ -127,9 +126,9 @@ def _follow(run: Run, with_bar: bool) -> Result:
         print(f"\n{summary(result)}\n{what} in {os.path.relpath(run.folder)}.", flush=True)
     if result.error:
         say(result.error)
-    has_trained = result.examples or result.config.get("resumed_examples")
-    if result.status != "finished" and has_trained and any(folder.checkpoints.glob("*.npz")):
-        say(f"To go on from its last checkpoint, train again with --resume {result.id}")
+    saved = max((int(path.stem) for path in folder.checkpoints.glob("[0-9]*.npz")), default=None)
+    if result.status != "finished" and saved is not None and (saved or result.examples):
+        say(f"To go on from its last checkpoint, at {saved:,} examples, train again with --resume {result.id}")
     return result
 
 

@@ -1,5 +1,7 @@
 """Finding the Compose file, and reading what tfrig needs from it."""
 
+import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,8 @@ SIZE_LIMIT_BYTES = 1 << 20
 @dataclass(frozen=True)
 class ComposeFile:
     path: Path
-    text: bytes
+    #: Of all that it says besides the scales.
+    settings_sha256: str
     scales: dict[str, int]
     #: A CPU list written out as the workers' ``cpuset``, which then is the pool.
     cpuset: str | None
@@ -60,7 +63,7 @@ def read_compose_file(path: Path) -> ComposeFile:
     cpuset = services["worker"].get("cpuset")
     return ComposeFile(
         path,
-        text,
+        hashlib.sha256(re.sub(rb"scale:.*", b"", text)).hexdigest(),
         {"ps": _scale(path, "ps", services, 0), "worker": _scale(path, "worker", services, 1)},
         None if cpuset in (None, "") or "$" in str(cpuset) else str(cpuset),
     )

@@ -79,6 +79,8 @@ class ScriptPlan:
 def parse_variable(text: str) -> tuple[str, str]:
     """NAME=VALUE, or NAME alone for its value here."""
     name, equals, value = text.partition("=")
+    if not name:
+        raise InputError("-e names no variable. Write -e NAME=VALUE.")
     if not equals and name not in os.environ:
         raise InputError(f"-e {name} has no value, and is not set here. Write -e {name}=VALUE.")
     return name, value if equals else os.environ[name]

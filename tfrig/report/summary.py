@@ -41,11 +41,11 @@ def node_table(result: Result) -> str:
 
 
 def headline(result: Result) -> str:
-    parts = []
+    parts, on_data = [], f" on {result.dataset}" if result.dataset else ""
     if result.test_accuracy is not None:
-        parts.append(f"{result.test_accuracy:.2%} test accuracy on {result.dataset}")
+        parts.append(f"{result.test_accuracy:.2%} test accuracy{on_data}")
     elif "loss" in result.test_metrics:
-        parts.append(f"test loss {result.test_metrics['loss']:.4g} on {result.dataset}")
+        parts.append(f"test loss {result.test_metrics['loss']:.4g}{on_data}")
     if result.examples_per_second:
         seconds = format_number(result.train_seconds, ".1f")
         parts.append(f"{result.examples_per_second:,.0f} examples/s for {seconds} s")

@@ -45,11 +45,13 @@ class Compose:
         except subprocess.TimeoutExpired:
             raise TfrigError(f"{call} did not end within {TIMEOUT_SECONDS} s. Check `docker info`.") from None
         if done.returncode:
-            # Compose 1 meets some bad values with a Python traceback, of which only the unindented lines say why.
-            lines = re.sub(r"(?m)^(Traceback \(most|During handling of).*\n( .*\n)*", "", done.stderr).splitlines()
-            last_lines = "\n".join([line for line in lines if line.strip()][-6:])
-            raise TfrigError(f"{call} failed:\n{last_lines}\nCheck {self.files[0]}.")
+            raise TfrigError(f"{call} failed:\n{self.explain(done.stderr)}")
         return done.stdout
+
+    def explain(self, errors: str) -> str:
+        """Compose 1 meets some bad values with a Python traceback, of which only the unindented lines say why."""
+        lines = re.sub(r"(?m)^(Traceback \(most|During handling of).*\n( .*\n)*", "", errors).splitlines()
+        return "\n".join([*list(dict.fromkeys(filter(str.strip, lines)))[-6:], f"Check {self.files[0]}."])
 
     def write_env_file(self) -> None:
         """Let plain Compose, run beside the first file, see this cluster."""

@@ -13,7 +13,7 @@ import docker
 from pydantic import BaseModel
 
 from tfrig.common.cpuset import format_cpus
-from tfrig.common.errors import InputError
+from tfrig.common.errors import InputError, TfrigError
 from tfrig.common.folder import write_json
 from tfrig.host.console import say
 from tfrig.host.project import Project
@@ -39,6 +39,7 @@ class State(BaseModel):
     scales: dict[str, int] = {}  # as the Compose file had them
     numbers: dict[str, list[int]] = {}
     cpuset: str | None = None  # as the Compose file had it
+    settings_sha256: str = ""  # of the Compose file that the containers were made from
     cpus: str | None = None
     gpus: str | None = None
     additions: Additions = Additions()
@@ -96,6 +97,9 @@ class Stack:
             state.variables["TFRIG_TRAINER_CPUS"] = format_cpus(plan.trainer)
 
             compose = Compose(self.project.name, state.files, state.variables)
+            state.settings_sha256 = before.settings_sha256 if during_run else file.settings_sha256
+            if nodes and state.settings_sha256 != before.settings_sha256:
+                _try_settings(compose)
             if not file.is_installed:
                 with suppress(OSError):  # a read-only checkout only loses plain Compose
                     compose.write_env_file()
@@ -236,6 +240,15 @@ class Stack:
             if network["Internal"]:  # any other is not ours
                 self.client.api.remove_network(network["Id"])
         (self.project.state / "cluster.json").unlink(missing_ok=True)
+
+
+def _try_settings(compose: Compose) -> None:
+    """On containers that end at once. Compose stops a running node before it finds that it cannot replace it."""
+    for role in ROLES:
+        try:
+            compose.run("run", "--rm", "-T", "--no-deps", "--entrypoint", "true", role)
+        except TfrigError as error:
+            raise InputError(f"The new settings of {role} do not work, so the cluster is as it was. {error}") from None
 
 
 def _fingerprint(compose: Compose, counts: dict[str, int], nodes: Sequence[Container]) -> str:

@@ -78,7 +78,10 @@ class TrainerContainer(Trainer):
             return "The trainer was lost with the Docker engine, which no longer answers. Check `docker info`."
         if details and (cause := out_of_memory(details, "trainer")):
             return f"The trainer was killed: {cause}."
-        if self._has_reported and (not details or details["State"]["Status"] in ("removing", "dead")):
+        if not (details or self._has_reported):
+            errors = self._log.read_text(errors="replace")
+            return f"Compose could not start the trainer:\n{self._stack.compose().explain(errors)}"
+        if not details or details["State"]["Status"] in ("removing", "dead"):
             return "The trainer's container was removed, as by `docker rm -f`, while the run went on."
         return KILLED if details and details["State"]["ExitCode"] == 137 else super().explain_end()
 
