@@ -25,12 +25,15 @@ def pytest_make_parametrize_id(val, argname):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     def group(item):
+        """Its place in the order, and the name of the tests that one process runs in turn."""
         if item.get_closest_marker("measures_load"):
             return 4, "load"
-        if "uses_docker" in item.fixturenames:  # one after the other, since they share a cluster
-            return 0, "docker"
-        if {"quick_rig", "where"} & set(item.fixturenames) or item.path.stem == "test_graphs":
-            return 1, "tensorflow"  # in one process, so that they share its imports
+        if "shared_rig" in item.fixturenames:
+            return 0, "one cluster"
+        if item.path.stem in ("test_graphs", "test_training", "test_own_models"):
+            return 1, "one import of TensorFlow"
+        if {"quick_rig", "where"} & set(item.fixturenames):
+            return 1, "one set of servers"
         return 2 if "integration" in item.path.parts else 3, item.path.stem
 
     items.sort(key=lambda item: group(item)[0])
