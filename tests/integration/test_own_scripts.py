@@ -119,6 +119,7 @@ def test_requirements_add_a_cached_layer_and_a_conflict_is_refused(rig, tmp_path
     assert "Downloading" in first.stderr and not re.search("Downloading|layer|Recreated", second.stderr)
     requirements.write_text("tensorflow==2.15.0\n")
     assert "conflicts with the tensorflow 2.22" in rig.tfrig(*flags, status=2).stderr
+    requirements.unlink()  # or the shared cluster's next `up` would try it again
 
 
 def test_another_repository_tests_its_script_with_the_fixture_and_only_the_wheel(needs_docker, install, tmp_path):
