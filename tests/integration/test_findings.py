@@ -94,7 +94,7 @@ def test_a_ps_short_of_cpu_is_the_bottleneck(docker_rig):
         ("no_strategy", "quick_rig", "not-distributed", "trainer", "the chief used"),
         ("serial_phase", "quick_rig", "serial-phase", "trainer", "every 1."),
         pytest.param("many_variables", "rig", "slow-start", "trainer", "variable creation", marks=pytest.mark.long),
-        pytest.param("memory_growth", "rig", "memory-growth", "trainer", "MiB a minute", marks=pytest.mark.long),
+        pytest.param("memory_growth", "rig", "memory-growth", "trainer", "grew steadily", marks=pytest.mark.long),
         pytest.param("ps_imbalance", "docker_rig", "ps-imbalance", "ps", "of the traffic", marks=pytest.mark.long),
     ],
 )

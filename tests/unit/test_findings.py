@@ -165,6 +165,13 @@ def test_what_costs_little_gives_none(run):
     assert found(made_up(**run)) == []
 
 
+@pytest.mark.parametrize("check_at", [0.6, 2.5, 4])
+def test_a_health_check_in_the_first_seconds_does_not_hide_slow_variable_creation(check_at):
+    nodes = all_workers(cpu_seconds=lambda t: 0.95 * (t > 25)) | {"trainer": {"cpu_seconds": lambda t: 0.9 * (t < 25)}}
+    nodes["ps-1"] = {"cpu_seconds": lambda t: 0.1 * (t > 5) + 1.0 * (abs(t - check_at - 0.1) < 0.06)}
+    assert found(made_up(nodes, on="chief")) == [("slow-start", "trainer")]
+
+
 def test_a_worker_that_was_lost_is_not_called_idle():
     result, timeline = made_up({"worker-3": IDLE})
     result.events.append(Event(seconds=12, kind="worker-lost", node="worker-3"))

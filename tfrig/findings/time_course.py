@@ -97,9 +97,11 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
     )
     (chief,) = run.nodes("trainer")
     on_chief = run.cpus(chief, span) * span.seconds
-    # Without what a ps uses when idle, which the first seconds of any script show.
-    quiet = Span(span.start + 0.5, span.start + 2)
-    on_ps = sum((run.cpus(name, span) - run.cpus(name, quiet)) * span.seconds for name in run.nodes("ps"))
+    # Without what a ps uses when idle, which the first seconds of any script show. A health check may fall into
+    # one of the two windows, and would be multiplied by the whole span.
+    windows = Span(span.start + 0.5, span.start + 2), Span(span.start + 2, span.start + 3.5)
+    idle = {name: min(run.cpus(name, window) for window in windows) for name in run.nodes("ps")}
+    on_ps = sum((run.cpus(name, span) - cpus) * span.seconds for name, cpus in idle.items())
     times = span.steps()
     use = [np.diff(run.at(name, "cpu_seconds", times)) / np.diff(times) for name in run.workers if span.seconds]
     working = np.mean(np.max(use, axis=0) >= 3 * limits.BUSY_CPUS) if use else 1
