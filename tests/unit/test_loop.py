@@ -161,6 +161,21 @@ def test_a_late_nan_leaves_the_last_good_checkpoint(mode, where):
     assert_exact(run.saved[-1])
 
 
+@pytest.mark.parametrize("slow_saves", [{0}, {1, 2}, range(99)])
+def test_checkpoints_become_rarer_only_when_saving_is_slow_three_times_in_a_row(slow_saves):
+    run, read, saved_at = Run(workers=1), SimulatedExchange.read, []
+
+    def slowly(exchange):
+        run.world.advance(3 * (len(saved_at) in slow_saves))
+        saved_at.append(run.recorder.seconds)
+        return read(exchange)
+
+    with patch.object(SimulatedExchange, "read", slowly):
+        run.train()
+    gaps = np.diff(saved_at)
+    assert [gap > 10 for gap in gaps] == ([False, False, True] if len(slow_saves) > 2 else [False] * len(gaps))
+
+
 @pytest.mark.parametrize(("workers", "chunks"), [(2, 1), (3, 1), (3, 2), (8, 4)])
 @pytest.mark.parametrize("in_order", [False, True])
 def test_every_worker_gets_turns_at_rounds_too_small_for_all(workers, chunks, in_order):

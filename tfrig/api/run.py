@@ -99,7 +99,7 @@ class Run:
                 if self._silent_seconds > SILENCE_SECONDS or time.monotonic() > (self._kill_at or math.inf):
                     self._trainer.kill()
                     self._trainer_gone.set()  # its last messages may be stuck behind whoever reads our output
-                if not self._kill_at:
+                elif not self._kill_at:
                     self._trainer.tend()
             self._complete()
         except (OSError, TfrigError) as error:

@@ -1,5 +1,6 @@
 """When to take a checkpoint, and going back to the latest."""
 
+from collections import deque
 from concurrent.futures import Future
 
 import numpy as np
@@ -40,7 +41,10 @@ class Checkpoints:
         self._due_at: float | None = None
         self._reads: dict[NodeClient, Future[Arrays]] = {}
         self._failing = False
+        started = recorder.now()
         self._write()
+        #: How long the last saves took. Only the quickest shows their cost: any one may have waited for a lost node.
+        self._save_seconds = deque([recorder.now() - started], maxlen=3)
 
     def restore(self) -> Ledger:
         """A ledger that goes with the latest checkpoint's weights."""
@@ -71,7 +75,8 @@ class Checkpoints:
             self._ledger = ledger.copy_committed()
             pool.start_newcomers_from(optimizers)
             self._write()
-        self._due_at = self._recorder.now() + max(MIN_PERIOD_SECONDS, (self._recorder.now() - started) / MAX_SHARE)
+        self._save_seconds.append(self._recorder.now() - started)
+        self._due_at = self._recorder.now() + max(MIN_PERIOD_SECONDS, min(self._save_seconds) / MAX_SHARE)
 
     def _collect_optimizers(self, exchange: Exchange, busy: bool) -> list[Arrays]:
         """The states that arrive in time or, if none does, those of the last checkpoint."""
