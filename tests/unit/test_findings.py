@@ -226,3 +226,10 @@ def test_six_thinned_hours_are_explained_quickly_and_still_show_a_short_period(s
 
 def test_a_saw_tooth_that_wastes_most_of_six_hours_comes_first(six_hours):
     assert found(six_hours) == [("serial-phase", "trainer"), ("memory-growth", "ps-1")]
+
+
+@pytest.mark.parametrize("cpu_seconds", [0.12, 0.3])
+@pytest.mark.parametrize(("start", "seconds"), [(0.2, 0.6), (0.9, 0.2), (0, 1.2)])
+def test_starting_its_server_is_not_a_workers_work(cpu_seconds, start, seconds):
+    starting = all_workers(cpu_seconds=lambda t: 0.02 + cpu_seconds / seconds * ((start < t) & (t < start + seconds)))
+    assert found(made_up(starting | {"trainer": BUSY}, on="chief")) == [("not-distributed", "trainer")]

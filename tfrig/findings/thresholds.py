@@ -10,6 +10,8 @@ MIN_COST_SHARE = 0.15
 IDLE_NODE_CPUS = 0.03
 #: A node is at work above this many CPUs.
 BUSY_CPUS = 0.1
+#: A node's first CPU time in a run goes into starting its server, which takes 0.15 s on a slow machine.
+SERVER_START_CPU_SECONDS = 0.4
 #: A script is allowed this long to import TensorFlow, which is busy, serial and grows memory in any script.
 IMPORT_SECONDS = 8.0
 

@@ -97,7 +97,8 @@ class View:
         starts = []
         for name in names:
             now, half, later = (self.at(name, "cpu_seconds", times + lag) for lag in (0, 0.5, 1))
-            starts += times[np.minimum(half - now, later - half) >= limits.BUSY_CPUS / 2][:1].tolist()
+            busy = np.minimum(half - now, later - half) >= limits.BUSY_CPUS / 2
+            starts += times[busy & (later - now[0] > limits.SERVER_START_CPU_SECONDS)][:1].tolist()
         return sorted(starts)
 
     def at(self, name: str, field: str, times: Floats) -> Floats:
