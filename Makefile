@@ -18,10 +18,10 @@ GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command line,$(origin $(name
 UNKNOWN := $(filter-out ARGS WORKERS PS CPUS GPUS SCRIPT LAB PYTHON TFRIG_% DOCKER_% CUDA_%,$(GIVEN))
 $(if $(and $(UNKNOWN),$(filter 0,$(MAKELEVEL))),$(warning $(UNKNOWN) has no effect. Pass flags as ARGS="--epochs 3", or see make help))
 
-.PHONY: help up train run lab status logs down report top bench base-image test test-unit test-long lint locks
+.PHONY: help up train run lab status logs down doctor report top bench base-image test test-unit test-long lint locks other-python
 
 help:
-	@echo "make up | train | run SCRIPT=f.py | status | logs | down | report | top | lab LAB=x | bench | test | test-unit | test-long | base-image"
+	@echo "make up | train | run SCRIPT=f.py | status | logs | down | doctor | report | top | lab LAB=x | bench | test | test-unit | test-long | base-image"
 	@echo 'For example: make train WORKERS=4 PS=2 CPUS=0-7 ARGS="--model cnn"'
 
 up train: $(HOST)
@@ -34,7 +34,7 @@ run: $(HOST)
 lab: $(HOST)
 	@$(TFRIG) lab $(if $(LAB),$(call quote,$(LAB))) $(ARGS)
 
-status logs down report top bench: $(HOST)
+status logs down doctor report top bench: $(HOST)
 	@$(TFRIG) $@ $(ARGS)
 
 base-image: $(HOST)
@@ -58,18 +58,26 @@ locks: $(DEV)
 	PATH="$(CURDIR)/$(BIN):$$PATH" locks/update.sh $(ARGS)
 
 # Set-up speaks on standard error, so that ARGS=--json gives nothing but JSON even the first time.
-INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps >&2
+# Wheels only: a build from source would take minutes to fail, and not say that this Python is the cause.
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: >&2
+# A Python that is named on the command line replaces an environment that was made with another.
+SAME_PYTHON = [ "$$($(PYTHON) -VV 2>&1)" = "$$($(BIN)/python -VV 2>&1)" ]
+OTHER_PYTHON := $(if $(filter command line,$(origin PYTHON)),$(shell $(SAME_PYTHON) || echo other-python))
 
-$(HOST): locks/host.txt pyproject.toml
+$(HOST): locks/host.txt pyproject.toml $(OTHER_PYTHON)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "tfrig needs Python 3.11 or later. Name one with make PYTHON=python3.12" >&2; exit 2; }
+		{ echo "tfrig needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12" >&2; exit 2; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.platform in ("win32", "cygwin", "msys"))' || \
+		{ echo "tfrig does not run on Windows itself. Clone it inside WSL2 (wsl --install)." >&2; exit 2; }
 	@echo "Setting up the Python environment in .venv" >&2
-	@$(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv --clear .venv >&2
-	@$(INSTALL) --require-hashes -r locks/host.txt
+	@[ -z "$(OTHER_PYTHON)" ] && $(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv --clear .venv >&2
+	@$(INSTALL) --require-hashes -r locks/host.txt || \
+		{ echo "If pip reached its index, it has no wheel for this Python. Name another, as in: make PYTHON=python3.12" >&2; exit 2; }
 	@$(INSTALL) --no-build-isolation --editable .
 	@touch $@
 
 $(DEV): locks/dev.txt $(HOST)
+	@$(BIN)/python -m tfrig.runtimes.local.can_run
 	@echo "Installing TensorFlow and the test tools in .venv" >&2
 	@$(INSTALL) --require-hashes -r locks/dev.txt
 	@touch $@

@@ -7,15 +7,18 @@ TENSORFLOW=2.22.0
 lock() {
     output=$1
     shift
-    uv pip compile --quiet --generate-hashes --no-header --no-annotate --python-version 3.11 -o "$output" "$@"
+    uv pip compile --quiet --generate-hashes --no-header --no-annotate --python-version "${FOR_PYTHON:-3.11}" -o "$output" "$@"
 }
 
 # tf_keras asks for `tensorflow`, which on x86-64 Linux would overwrite tensorflow-cpu's files.
 overrides=$(mktemp)
 trap 'rm -f "$overrides"' EXIT
 echo "tensorflow==$TENSORFLOW; sys_platform != 'linux' or platform_machine != 'x86_64'" >"$overrides"
+# TensorFlow asks for an h5py that has no wheel for Python 3.14. It works with the next ones, which do.
+echo "h5py>=3.11,<3.15; python_version < '3.14'" >>"$overrides"
+echo "h5py>=3.15; python_version >= '3.14'" >>"$overrides"
 
-lock dev.txt "$@" --universal --override "$overrides" --extra local ../pyproject.toml build.in dev.in
+lock dev.txt "$@" --universal --override "$overrides" ../pyproject.toml build.in dev.in
 lock host.txt "$@" --universal --constraint dev.txt ../pyproject.toml build.in
 
 # pip does not evaluate markers for another platform, so each image has a lock of its own.
@@ -25,3 +28,4 @@ echo "tensorflow==$TENSORFLOW" | lock image-aarch64.txt "$@" --constraint dev.tx
     --python-platform aarch64-manylinux_2_36 - image.in
 echo "tensorflow[and-cuda]==$TENSORFLOW" | lock image-x86_64-cuda.txt "$@" --constraint dev.txt \
     --python-platform x86_64-manylinux_2_36 - image.in
+echo h5py | FOR_PYTHON=3.14 lock python-3.14.txt "$@" --constraint dev.txt --no-deps -

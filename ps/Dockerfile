@@ -1,7 +1,7 @@
 # What every ps and worker container runs. The context is the repository root, cut down by .dockerignore.
+# `make up` builds the image that it starts from: see tfrig/images/tensorflow_layer.py.
 ARG TENSORFLOW_IMAGE=tfrig-tensorflow:latest
 FROM ${TENSORFLOW_IMAGE} AS copied
-ENV PYTHONPATH=/opt/tfrig:/opt/tfrig/ps
 CMD ["python", "-m", "tfrig_ps"]
 # One step after an edit: on some storage drivers each step walks all of TensorFlow's files.
 COPY . /opt/tfrig

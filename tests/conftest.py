@@ -6,7 +6,7 @@ import gc
 
 import pytest
 
-from rig import REPOSITORY
+from rig import REPOSITORY, needs_two_cores
 
 gc.set_threshold(100_000)  # or collections take a third of the time of importing TensorFlow
 
@@ -39,6 +39,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: group(item)[0])
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)[1]))
+        if item.get_closest_marker("measures_load"):  # on one, every node waits for every other
+            item.add_marker(needs_two_cores)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,10 +13,13 @@ from pathlib import Path
 
 import docker
 import psutil
+import pytest
 
 from preloaded import PORTS
 from tfrig import Cluster
 from tfrig.common.cpuset import parse_cpus
+from tfrig.common.topology import read_topology
+from tfrig.plan.cpus import allowed_cpus
 from tfrig.runtimes.docker.compose import compose_program
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -24,6 +27,21 @@ SCRIPTS = REPOSITORY / "tests" / "scripts"
 RELEASED = REPOSITORY / "tests" / "released"
 #: For a run that a test stops by itself.
 ENDLESS = 100_000
+
+
+def choose_cpus(pool):
+    """One thread each of two cores, or one CPU where there is one core.
+
+    How nodes are placed, and with that their speeds and findings, depends on the machine's cores and threads. On
+    these CPUs every machine has one of two shapes. tests/unit/test_cpu_plan.py covers the plans for all others.
+    """
+    firsts = {cpu.core: cpu for cpu in reversed(pool)}.values()
+    return sorted(cpu.id for cpu in sorted(firsts, key=lambda cpu: (cpu.numa_node, cpu.id))[:2])
+
+
+#: What the integration tests run on, by way of TFRIG_CPUSET.
+CPUS = choose_cpus(allowed_cpus(read_topology(), None, os.environ.get("TFRIG_CPUSET")))
+needs_two_cores = pytest.mark.skipif(len(CPUS) < 2, reason="needs two cores")
 
 
 def eventually(condition, what, timeout_seconds=90):

@@ -1,7 +1,6 @@
 # The trainer. The context is the repository root, cut down by .dockerignore.
 ARG TENSORFLOW_IMAGE=tfrig-tensorflow:latest
 FROM ${TENSORFLOW_IMAGE} AS copied
-ENV PYTHONPATH=/opt/tfrig:/opt/tfrig/ps:/opt/tfrig/trainer
 CMD ["python", "-m", "tfrig_trainer"]
 # One step after an edit: on some storage drivers each step walks all of TensorFlow's files.
 COPY . /opt/tfrig

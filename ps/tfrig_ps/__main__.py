@@ -12,8 +12,8 @@ from tfrig.common.protocol import AGENT_PORT_OFFSET, GRPC_PORT, TENSORFLOW_ENVIR
 from tfrig.common.streams import forgive_output_errors
 from tfrig_ps.agent import Agent, visible_gpus
 from tfrig_ps.api import AgentServer
-from tfrig_ps.cgroup import Cgroup
-from tfrig_ps.child import adopt_orphans
+from tfrig_ps.cgroup import own_cgroup
+from tfrig_ps.child import adopt_orphans, allow_open_files
 from tfrig_ps.sampler import Sampler
 
 
@@ -28,8 +28,9 @@ def main() -> None:
     os.environ.update(TENSORFLOW_ENVIRONMENT | dict(os.environ))
     forgive_output_errors()
     adopt_orphans()
+    allow_open_files()
     gpus = visible_gpus()
-    sampler = Sampler(None if arguments.no_container else Cgroup())
+    sampler = Sampler(None if arguments.no_container else own_cgroup())
     agent = Agent(sampler, arguments.port, gpus, arguments.permanent)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:

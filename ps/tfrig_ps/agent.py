@@ -7,6 +7,7 @@ import time
 import uuid
 from collections import deque
 
+from tfrig.common.cuda import visible_uuids
 from tfrig.common.errors import TfrigError
 from tfrig.common.protocol import LEASE_SECONDS, SERVER_START_SECONDS, AgentStatus, Launch
 from tfrig.common.timeline import Sample
@@ -31,6 +32,7 @@ class Agent:
         self._sampler = sampler
         self._port = port
         self._gpus = gpus
+        self._had_driver = nvml.can_open_driver()
         self._permanent = permanent
         self._boot_id = uuid.uuid4().hex
         self._versions = installed_versions()
@@ -69,6 +71,7 @@ class Agent:
             cpus=own_cpus(),
             gpus=self._gpus,
             gpu=self._gpu,
+            gpus_lost=self._had_driver and not nvml.can_open_driver(),
             permanent=self._permanent,
             run_id=self._run_id,
             lease_idle_seconds=time.monotonic() - self._renewed_at,
@@ -196,14 +199,4 @@ class Agent:
 
 def visible_gpus() -> list[str]:
     """The GPUs that this node may hand to its process: those that CUDA would show it."""
-    present = nvml.gpu_uuids()
-    names = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if names is None:
-        return present
-    visible = []
-    for name in map(str.strip, names.split(",")):
-        matches = [gpu for i, gpu in enumerate(present) if name and (name == str(i) or gpu.startswith(name))]
-        if not matches:
-            break  # as CUDA does
-        visible.append(matches[0])
-    return visible
+    return visible_uuids(nvml.gpu_uuids(), os.environ)

@@ -41,12 +41,14 @@ class _Handler(BaseHTTPRequestHandler):
     server: AgentServer
 
     def do_GET(self) -> None:
-        """The agent's status. /health answers only once the node can start a server."""
+        """The agent's status. /health answers only once the node can start a server, and fails if it lost its GPUs."""
         agent = self.server.agent
         if self.path == "/health" and not agent.ready.wait(SERVER_START_SECONDS):
             self._answer(HTTPStatus.SERVICE_UNAVAILABLE, "it is still importing TensorFlow")
         else:
-            self._answer(HTTPStatus.OK, agent.status().model_dump_json())
+            status = agent.status()
+            sick = self.path == "/health" and status.gpus_lost
+            self._answer(HTTPStatus.SERVICE_UNAVAILABLE if sick else HTTPStatus.OK, status.model_dump_json())
 
     def do_POST(self) -> None:
         length = self.headers.get("Content-Length", "")

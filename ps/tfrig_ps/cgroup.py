@@ -1,8 +1,11 @@
 """A container's own counters, from cgroup v1 or v2."""
 
 import os
+import time
 from collections.abc import Collection
 from pathlib import Path
+
+ROOT = Path("/sys/fs/cgroup")
 
 
 class KernelFiles:
@@ -28,7 +31,7 @@ class KernelFiles:
 class Cgroup:
     """Each reading is None where the kernel does not keep it."""
 
-    def __init__(self, root: Path = Path("/sys/fs/cgroup")) -> None:
+    def __init__(self, root: Path = ROOT) -> None:
         self._root = str(root)
         self._files = KernelFiles()
         self._v2 = (root / "cgroup.controllers").exists()
@@ -67,3 +70,21 @@ class Cgroup:
     def _field(self, name: str, key: str, unit: float = 1) -> float | None:
         _, found, rest = ("\n" + self._read(name)).partition(f"\n{key} ")
         return int(rest.split(maxsplit=1)[0]) * unit if found else None
+
+
+def own_cgroup(root: Path = ROOT, membership: Path = Path("/proc/self/cgroup")) -> Cgroup | None:
+    """None where the container has no cgroup to itself, as on a rootless engine to which nothing is delegated."""
+    members = root / "cpuacct" / "cgroup.procs"
+    try:
+        if (root / "cgroup.controllers").exists():
+            # Without a cgroup namespace, the root is the whole machine's.
+            root /= next(line[4:] for line in membership.read_text().splitlines() if line.startswith("0::/"))
+            members = root / "cgroup.procs"
+        for _ in range(10):
+            # Version 2 lists the processes of other containers as 0. One that `docker exec` starts is so for a moment.
+            if "0" not in (pids := members.read_text().split()):
+                return Cgroup(root) if str(os.getpid()) in pids else None
+            time.sleep(0.1)
+    except (OSError, StopIteration):
+        pass
+    return None

@@ -4,6 +4,7 @@ import ctypes
 import math
 import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from tfrig_ps.output import HeldLines, LineSplitter
 #: The most that a pipe can hold when its writer ends.
 PIPE_BYTES = 1 << 20
 KILL_SECONDS = 10
+#: Enough for sharded data and many peers. Far more would slow any program that closes every possible file.
+OPEN_FILES = 65_536
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -30,6 +33,15 @@ def adopt_orphans() -> None:
     if sys.platform == "linux":
         set_child_subreaper = 36
         ctypes.CDLL(None).prctl(set_child_subreaper, 1, 0, 0, 0)
+
+
+def allow_open_files() -> None:
+    """For us and our children. Engine 29 starts a container with 1,024, and macOS a process with 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):  # macOS may have a lower limit than the one that it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def preload_tensorflow() -> None:

@@ -6,9 +6,24 @@ process's own part cannot be told apart.
 
 import contextlib
 import functools
+import os
 from typing import Any
 
 import pynvml
+
+CONTROL_DEVICE = "/dev/nvidiactl"
+
+
+def can_open_driver() -> bool:
+    """systemd takes this right from a running container at a daemon-reload or a `docker update`.
+
+    Files that are open stay usable, so NVML in this process never notices.
+    """
+    try:
+        os.close(os.open(CONTROL_DEVICE, os.O_RDWR))
+    except OSError:
+        return False
+    return True
 
 
 def gpu_uuids() -> list[str]:

@@ -10,12 +10,21 @@ import pytest
 
 import preloaded
 from counting import NUMBERED
-from rig import REPOSITORY, Rig
+from rig import CPUS, REPOSITORY, Rig
+from tfrig.common.cpuset import format_cpus
 from tfrig.data import load_dataset, sample_file
 from tfrig.host.project import Project
 from tfrig.plan.compose_file import PACKAGED
 from tfrig.runtimes.choice import runtime_for_run
+from tfrig.runtimes.docker.compose import compose_program
 from tfrig.runtimes.local.isolation import can_isolate
+
+
+@pytest.fixture(scope="session", autouse=True)
+def same_cpus_everywhere():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TFRIG_CPUSET", format_cpus(CPUS))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -86,6 +95,18 @@ def own_rig(needs_docker, mnist):
         rig = Rig(Path(folder), "own", uses_docker=True)
         yield rig
         rig.close()
+
+
+@pytest.fixture
+def other_compose(own_rig, monkeypatch):
+    """Makes `docker compose` the release that TFRIG_TEST_OTHER_COMPOSE names, if it names one."""
+    if other := os.environ.get("TFRIG_TEST_OTHER_COMPOSE"):
+        (plugins := own_rig.folder / "docker" / "cli-plugins").mkdir(parents=True)
+        (plugins / "docker-compose").symlink_to(other)
+        monkeypatch.setenv("DOCKER_CONFIG", str(plugins.parent))
+        compose_program.cache_clear()
+    yield other
+    compose_program.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -4,16 +4,13 @@ import json
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-import yaml
 
-from rig import RELEASED, REPOSITORY
+from rig import CPUS, RELEASED, needs_two_cores
 from tfrig.common.cpuset import parse_cpus
 from tfrig.common.errors import InputError
-from tfrig.runtimes.docker.compose import compose_program
 
 
 def ids(containers):
@@ -44,10 +41,10 @@ def test_nodes_are_healthy_pinned_and_confined(running):
 
 @pytest.mark.long
 def test_workers_that_outnumber_the_cores_are_told_that_they_share(running):
-    said = running.tfrig("up", "--cpuset-cpus", "0").stderr
+    said = running.tfrig("up", "--cpuset-cpus", CPUS[0]).stderr
     first, second = running.containers("worker")
-    assert f"{first.name} and {second.name} share CPU 0" in said
-    assert list(running.cpu_sets("worker").values()) == [[0], [0]]
+    assert f"{first.name} and {second.name} share CPU {CPUS[0]}" in said
+    assert list(running.cpu_sets("worker").values()) == [CPUS[:1]] * 2
     running.tfrig("down")
 
 
@@ -67,16 +64,14 @@ def test_what_cannot_work_is_refused_and_the_cluster_is_untouched(running, flags
     assert ids(c for c in running.containers() if c.status == "running") == before
 
 
+@needs_two_cores
 def test_a_cpu_set_that_the_engine_drops_is_never_claimed(running, monkeypatch, capsys):
     worker = running.containers("worker")[0]
-    pool = sorted({cpu for role in ("ps", "worker") for cpus in running.cpu_sets(role).values() for cpu in cpus})
-    if len(pool) < 2:
-        pytest.skip("needs two CPUs")
-    worker.update(cpuset_cpus=",".join(map(str, pool)))
+    worker.update(cpuset_cpus=",".join(map(str, CPUS)))
     monkeypatch.setattr("docker.APIClient.update_container", lambda *_, **__: {"Warnings": ["Cpuset discarded."]})
     running.cluster().up()
     assert f"Not pinned: the engine did not apply the CPU sets of {worker.name}." in capsys.readouterr().err
-    assert [node["cpus"] for node in running.json("status")["nodes"] if node["name"] == worker.name] == [pool]
+    assert [node["cpus"] for node in running.json("status")["nodes"] if node["name"] == worker.name] == [CPUS]
 
 
 @pytest.mark.parametrize(("owner", "whose"), [({}, "another product"), ({"tfrig.owner": "4321"}, "uid 4321")])
@@ -144,18 +139,6 @@ def test_every_file_belongs_to_a_caller_who_is_not_root(own_rig, small_data):
     assert {path.lstat().st_uid for path in rig.folder.rglob("*")} == {1234}
 
 
-@pytest.fixture
-def other_compose(own_rig, monkeypatch):
-    """Makes `docker compose` the release that TFRIG_TEST_OTHER_COMPOSE names, if it names one."""
-    if other := os.environ.get("TFRIG_TEST_OTHER_COMPOSE"):
-        (plugins := own_rig.folder / "docker" / "cli-plugins").mkdir(parents=True)
-        (plugins / "docker-compose").symlink_to(other)
-        monkeypatch.setenv("DOCKER_CONFIG", str(plugins.parent))
-        compose_program.cache_clear()
-    yield other
-    compose_program.cache_clear()
-
-
 def test_scale_is_edited_a_replica_lost_and_one_added_by_hand_and_all_then_work(
     own_rig, other_compose, small_data, capsys
 ):
@@ -203,14 +186,3 @@ def test_such_a_value_leaves_nothing_of_a_first_start_and_is_named_for_the_train
     own_rig.edit(workers=1, ps=0)
     said = own_rig.tfrig("train", "--data", points, status=1).stderr
     assert "lots" in said and 'File "' not in said
-
-
-def test_the_gpu_override_reserves_the_pool_for_workers_alone(needs_docker):
-    files = ["-f", REPOSITORY / "compose/compose.yaml", "-f", REPOSITORY / "compose/compose.gpu.yaml"]
-    command = [*compose_program(), *files, "--profile", "trainer", "config"]
-    environment = os.environ | {"TFRIG_GPU_IDS": "GPU-a,GPU-b"}
-    done = subprocess.run(command, env=environment, capture_output=True, check=True, timeout=60)
-    services = yaml.safe_load(done.stdout)["services"]
-    reserved = {name: s.get("deploy", {}).get("resources", {}).get("reservations") for name, s in services.items()}
-    devices = [{"driver": "nvidia", "device_ids": ["GPU-a,GPU-b"], "capabilities": ["gpu"]}]
-    assert reserved == {"ps": None, "trainer": None, "worker": {"devices": devices}}

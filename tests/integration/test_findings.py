@@ -125,7 +125,7 @@ def test_following_the_advice_clears_a_scripts_finding(rig, symptom, ps, code):
 
 @pytest.mark.long
 def test_following_the_advice_clears_a_training_runs_finding(own_rig):
-    crowded = train_for(5, own_rig.cluster(workers=4, cpus="0-1"))
+    crowded = train_for(5, own_rig.cluster(workers=4))
     assert codes(crowded) == {"shared-cores"} and "--workers 2" in crowded.findings[0].advice
     cluster = own_rig.cluster(workers=2)
     chatty = train_for(5, cluster, local_steps=1)

@@ -1,17 +1,15 @@
 """The work is spread, as Docker and the kernel see it."""
 
 import json
-import os
 import signal
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
-from rig import ENDLESS, SCRIPTS, assert_even, eventually
+from rig import CPUS, ENDLESS, SCRIPTS, assert_even, eventually
 from tfrig import Result, assert_balanced
 from tfrig.common.timeline import Sample
-from tfrig.common.topology import read_topology
 
 pytestmark = pytest.mark.measures_load
 MEASURED_SECONDS = 6
@@ -46,7 +44,6 @@ def healthy(shared_rig, full_size_data):
     return seen
 
 
-@pytest.mark.skipif(len({cpu.core for cpu in read_topology()}) < 2, reason="needs two cores")
 def test_each_worker_does_an_even_share_on_its_own_cpus_and_both_ps_carry_traffic(rig, healthy):
     first, second = healthy.cpu_sets.values()
     assert not set(first) & set(second)
@@ -101,11 +98,11 @@ def test_the_balance_checks_fail_when_one_worker_gets_no_work(quick_rig):
 
 
 def test_three_workers_on_two_cpus_share_evenly_and_are_told_that_they_share(quick_rig, full_size_data):
-    if not quick_rig.helper or len(cpus := sorted(os.sched_getaffinity(0))[:2]) < 2:
-        pytest.skip("needs user namespaces and two CPUs")
+    if not quick_rig.helper:
+        pytest.skip("needs user namespaces")
     with ExitStack() as pins:
         for number in range(3):
-            pins.enter_context(quick_rig.pinned(number, cpus))
+            pins.enter_context(quick_rig.pinned(number, CPUS))
         with quick_rig.cluster(workers=3).train(data=full_size_data, epochs=ENDLESS) as run:
             run.wait_until_busy()
             used = quick_rig.cpu_seconds_over(MEASURED_SECONDS)
@@ -131,7 +128,6 @@ def test_three_workers_share_evenly_after_scaling_by_hand_and_the_loss_of_a_repl
     assert len(used) == 3 and kept < {container.id for container in rig.containers("worker")}
     assert_even(used)
     assert_balanced(run.wait())
-    workers = [node.cpus for node in run.wait().nodes if node.role == "worker"]
-    shared = len({cpu for cpus in workers for cpu in cpus}) < sum(map(len, workers))
-    assert [finding.code for finding in run.wait().findings] == (["shared-cores"] if shared else [])
+    assert [node.cpus for node in run.wait().nodes if node.role == "worker"] == [CPUS] * 3
+    assert [finding.code for finding in run.wait().findings] == ["shared-cores"]
     assert rig.cluster().down() and rig.containers() == [] and rig.networks() == []

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from rig import REPOSITORY, SCRIPTS
+from rig import CPUS, REPOSITORY, SCRIPTS
 
 EXAMPLES = REPOSITORY / "examples"
 SURROUNDINGS = """
@@ -95,12 +95,10 @@ def test_a_single_process_has_every_cpu_and_a_failed_download_is_explained(rig, 
     script = tmp_path / "my.py"
     lines = ["import os, urllib.request", "print(sorted(os.sched_getaffinity(0)), 'TF_CONFIG' in os.environ)"]
     script.write_text("\n".join([*lines, "urllib.request.urlopen('http://data.invalid/mnist')"]))
-    done = rig.tfrig("run", "--on", "single", "--workers", 2, "--cpuset-cpus", "0-1", script, status=1)
-    assert "| [0, 1] False" in done.stdout and "no outside network" in done.stderr
+    done = rig.tfrig("run", "--on", "single", "--workers", 2, script, status=1)
+    assert f"| {CPUS} False" in done.stdout and "no outside network" in done.stderr
     script.write_text("import time; time.sleep(600)")
     assert "--timeout" in rig.tfrig("run", "--on", "single", "--timeout", 1, script, status=1).stderr
-    if rig.docker:
-        rig.tfrig("down")  # a flag holds until then
 
 
 @pytest.mark.long

@@ -1,12 +1,10 @@
 """Optimizer state and staged changes through dropped calls, new CPU sets and resuming, on real servers."""
 
-import os
-
 import numpy as np
 import pytest
 
 from counting import COUNTING, assert_exact, newest_checkpoint
-from rig import ENDLESS, RELEASED, SCRIPTS, await_event, await_work, events, multi_chunk_log
+from rig import CPUS, ENDLESS, RELEASED, SCRIPTS, await_event, await_work, events, multi_chunk_log
 
 
 def steps_by_optimizer(folder):
@@ -37,12 +35,12 @@ def test_a_failed_calls_chunk_is_trained_again_and_its_change_leaves_the_ps(quic
 
 @pytest.mark.parametrize("local_steps", [1, pytest.param("auto", marks=pytest.mark.long)])
 def test_a_worker_with_a_new_cpu_set_gets_a_new_server_and_keeps_its_optimizer(quick_rig, numbered, local_steps):
-    if not quick_rig.helper or len(cpus := os.sched_getaffinity(0)) < 2:
+    if not quick_rig.helper or len(CPUS) < 2:
         pytest.skip("needs user namespaces and two CPUs")
     settings = {"data": numbered, "mode": "sync", "local_steps": local_steps, "worker_batch_size": 50}
     with quick_rig.cluster().train(model=COUNTING, epochs=ENDLESS, **settings) as run:
         run.wait_until_busy()
-        with quick_rig.pinned(1, cpus):
+        with quick_rig.pinned(1, CPUS):
             await_event(run, "worker-joined", "worker-2")
             await_work(run, "worker-2")
             result = run.stop()

@@ -1,14 +1,13 @@
 """The local runtime."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from rig import ENDLESS, Rig, eventually, kernel_cpus
+from rig import CPUS, ENDLESS, Rig, eventually, kernel_cpus
 from tfrig.common.errors import TfrigError
 from tfrig.runtimes.local.isolation import can_isolate
 
@@ -48,8 +47,7 @@ def test_nodes_are_pinned_and_isolated_and_none_outlives_a_killed_command(rig):
     assert len(agents) == 3 and all(
         Path(f"/proc/{p.pid}/ns/net").readlink() != network for p in [processes[0], *processes[0].children()]
     )
-    if len(os.sched_getaffinity(0)) > 1:
-        assert all(len(kernel_cpus(agent.pid)) < len(os.sched_getaffinity(0)) for agent in agents[1:])
+    assert [kernel_cpus(agent.pid) for agent in agents] == [CPUS, CPUS[:1], CPUS[-1:]]
     command.kill()
     command.communicate(timeout=60)
     eventually(lambda: not any(p.is_running() and p.status() != "zombie" for p in processes), "them to end", 30)

@@ -15,6 +15,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
+from tfrig.common.cpuset import parse_cpus
 from tfrig.common.protocol import TENSORFLOW_ENVIRONMENT
 from tfrig.runtimes.local.supervisor import raise_loopback
 
@@ -93,6 +94,7 @@ def chief(watch_connection):
 
 HOME = Path(sys.argv[1]).parent
 raise_loopback()
+os.sched_setaffinity(0, parse_cpus(os.environ["TFRIG_CPUSET"]))
 os.environ.update(TENSORFLOW_ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": "-1"})
 agents = [start_agent(number, port) for number, port in enumerate(sys.argv[2:])]
 try:

@@ -173,6 +173,7 @@ def test_a_bad_request_is_refused_and_the_node_goes_on(node, tmp_path):
 )
 def test_a_node_has_the_gpus_that_cuda_would_show_it(monkeypatch, names, indexes):
     monkeypatch.setattr(nvml, "gpu_uuids", lambda: GPUS)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if names is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", names)

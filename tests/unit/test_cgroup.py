@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from tfrig_ps.cgroup import Cgroup
+from tfrig_ps.cgroup import Cgroup, own_cgroup
 
 V1 = {
     "cpuacct/cpuacct.usage": "2500000000\n",
@@ -66,3 +68,23 @@ def test_zero_cpu_time_and_memory_never_pass_as_readings(tmp_path, files):
 def test_an_unlimited_node_has_no_quota_and_was_never_throttled(tmp_path, files):
     group = cgroup(tmp_path, files)
     assert (group.quota_cpus(), group.throttled_seconds()) == (None, 0)
+
+
+@pytest.mark.parametrize(
+    ("version", "path", "members", "is_own"),
+    [
+        (V2, "", "1 {}", True),
+        (V2, "docker/abc", "1 {}", True),
+        (V2, "", "0 0 1 {}", False),  # other containers are in it too
+        (V1, "", "1 {}", True),
+        (V1, "", "", False),  # the machine's whole tree is mounted
+    ],
+)
+def test_counters_that_are_not_the_containers_alone_are_not_used(tmp_path, monkeypatch, version, path, members, is_own):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    cgroup(tmp_path, version | {"cpu.stat": "usage_usec 999\n", "self": f"0::/{path}\n"})
+    (tmp_path / path).mkdir(parents=True, exist_ok=True)
+    pids = members.format(os.getpid())
+    cgroup(tmp_path / path, version | {"cgroup.procs" if version is V2 else "cpuacct/cgroup.procs": pids})
+    found = own_cgroup(tmp_path, tmp_path / "self")
+    assert (found and found.cpu_seconds()) == (2.5 if is_own else None)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rig import choose_cpus
 from tfrig.common.cpuset import format_cpus
 from tfrig.common.errors import InputError
 from tfrig.common.topology import Cpu
@@ -163,3 +164,20 @@ def test_cpus_that_cannot_be_had_are_refused(requested, limit, message):
 )
 def test_sharing_is_told_in_one_sentence(cpus_by_node, sentence):
     assert describe_sharing(cpus_by_node) == sentence
+
+
+@pytest.mark.parametrize("numbering", ["threads apart", "threads together"])
+@pytest.mark.parametrize("threads", [1, 2, 4])
+def test_the_integration_tests_get_the_same_plans_on_machines_of_1_to_96_threads(threads, numbering):
+    def plans(pool):
+        place = {cpu.id: number for number, cpu in enumerate(sorted(pool, key=lambda cpu: (cpu.numa_node, cpu.id)))}
+        found = (plan_cpus(pool, workers, ps) for workers in (1, 2, 3, 4, 8, 16) for ps in (0, 1, 2))
+        return [[{place[cpu] for cpu in cpus} for cpus in [*plan.workers, *plan.ps, plan.trainer]] for plan in found]
+
+    for sockets, cores in ((s, c) for s in (1, 2) for c in range(1, 96 // (s * threads) + 1)):
+        cpus = machine(cores, sockets, threads)
+        if numbering == "threads together":
+            cpus = [Cpu(n, n - n % threads, n // (cores * threads)) for n in range(len(cpus))]
+        pool = allowed_cpus(cpus, None, format_cpus(choose_cpus(cpus)))
+        assert len({cpu.core for cpu in pool}) == len(pool) == min(2, cores * sockets)
+        assert plans(pool) == plans(machine(len(pool)))

@@ -6,6 +6,7 @@ from tfrig.plan.gpus import Gpu, list_gpus, select_gpus
 
 GPUS = [Gpu(n, f"GPU-{uuid}", "Stand-in") for n, uuid in enumerate(["aa11", "aa22", "bb33", "cc44"])]
 CUDA = "CUDA_VISIBLE_DEVICES"
+IN_SLOT_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # so that no real driver is asked
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,7 @@ CUDA = "CUDA_VISIBLE_DEVICES"
     ],
 )
 def test_the_request_is_met_within_the_hosts_limits(requested, environ, indexes):
-    assert select_gpus(requested, environ, GPUS) == [GPUS[index] for index in indexes]
+    assert select_gpus(requested, environ | IN_SLOT_ORDER, GPUS) == [GPUS[index] for index in indexes]
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_the_request_is_met_within_the_hosts_limits(requested, environ, indexes)
 )
 def test_a_request_that_cannot_be_met_says_why(requested, environ, message):
     with pytest.raises(InputError, match=message):
-        select_gpus(requested, environ, GPUS)
+        select_gpus(requested, environ | IN_SLOT_ORDER, GPUS)
 
 
 def test_a_machine_without_gpus_refuses_only_a_request_for_one():

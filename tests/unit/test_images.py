@@ -1,30 +1,21 @@
 """Base image choice, tags and build contexts, against a stand-in for the engine."""
 
 import importlib.util
+import re
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import docker
 import pytest
 
 from tfrig.common.errors import InputError, TfrigError, Unavailable
-from tfrig.images import base, build, wheels
+from tfrig.host import console
+from tfrig.images import base, build, tensorflow_layer, wheels
 from tfrig.images.base import BOOTSTRAPPED, OFFICIAL, find_base
 from tfrig.images.build import ensure_images
-
-WHEEL_STAGE_OUTPUT = """Step 1/5 : ARG BASE_IMAGE=base
-Step 2/5 : FROM ${BASE_IMAGE} AS wheels
- ---> 000000000000
-Step 3/5 : COPY wheels /wheels/
- ---> 111111111111
-Step 4/5 : RUN pip install
- ---> Running in cccccccccccc
- ---> 222222222222
-Step 5/5 : FROM ${BASE_IMAGE}
- ---> 000000000000
-"""
 
 
 class Engine:
@@ -34,7 +25,7 @@ class Engine:
         self.api = self
         self.machine = machine
         self.held = {name: f"sha256:{name}" for name in held}
-        self.pulled, self.built, self.removed, self.contexts = [], [], [], {}
+        self.pulled, self.built, self.contexts = [], [], {}
         self.pull_events, self.build_events = [], []
 
     def version(self):
@@ -61,8 +52,9 @@ class Engine:
     def tag(self, image, repository, tag):
         self.held[f"{repository}:{tag}"] = image
 
-    def remove_image(self, image, **_):
-        self.removed.append(image)
+    def build_layer(self, base, wheels, tag):
+        self.built.append(tag.split(":")[0])
+        self.held[tag] = tag
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +72,8 @@ def sources(monkeypatch, tmp_path):
     (tmp_path / "a.whl").touch(mode=0o600)
     packages = {name: tmp_path / name for name in build.source_packages()}
     monkeypatch.setattr(build, "source_packages", lambda: packages)
-    monkeypatch.setattr(build, "_platform_of", lambda *_: None)
+    monkeypatch.setattr(tensorflow_layer, "platform_of", lambda *_: wheels.Platform("x86_64", "3.11.2", 36))
+    monkeypatch.setattr(tensorflow_layer, "build_layer", Engine.build_layer)
     monkeypatch.setattr(build, "download_wheels", lambda *_: [tmp_path / "a.whl"])
     return tmp_path
 
@@ -182,19 +175,55 @@ def test_contexts_hold_only_what_the_image_needs_readable_by_all(sources):
     node = ["tfrig/__init__.py", "tfrig/common/spec.py", "ps/tfrig_ps/agent.py"]
     trainer = [*node, "trainer/tfrig_trainer/loop.py"]
     for repository, names in {
-        "tfrig-tensorflow": ["requirements.txt", "wheels/a.whl"],
         "tfrig-node": [*node, *map(importlib.util.cache_from_source, node)],
         "tfrig-trainer": [*trainer, *map(importlib.util.cache_from_source, trainer)],
     }.items():
         assert engine.contexts[repository] == dict.fromkeys(["Dockerfile", *names], 0o644)
 
 
-def test_a_failed_build_shows_its_last_lines_and_removes_only_its_wheel_stage(sources):
+@pytest.mark.parametrize("failure", [{"error": "code 1"}, {"errorDetail": {"message": "code 1"}}])
+def test_a_failed_build_or_pull_is_noticed_by_either_field(sources, failure):
     engine = Engine(OFFICIAL)
-    engine.build_events = [{"stream": WHEEL_STAGE_OUTPUT}, {"stream": "disk full\n"}, {"error": "code 1"}]
-    with pytest.raises(TfrigError, match=r"(?s)Could not build tfrig-tensorflow:\w+: code 1.*disk full"):
+    engine.build_events = engine.pull_events = [{"stream": "disk full\n"}, failure]
+    with pytest.raises(TfrigError, match=r"(?s)Could not build tfrig-node:\w+: code 1.*disk full"):
         ensure_images(engine, cuda=False)
-    assert engine.removed == ["222222222222", "111111111111"]
+    engine.held.clear()
+    with pytest.raises(Unavailable, match="code 1"):
+        find_base(engine)
+
+
+def test_a_failed_step_of_the_shared_layer_shows_its_last_lines_and_leaves_nothing(tmp_path):
+    client = Mock()
+    container = client.containers.create.return_value
+    container.exec_run.return_value = (1, b"No space left on device")
+    with pytest.raises(TfrigError, match=r"(?s)Installing the packages failed.*No space left"):
+        tensorflow_layer.build_layer(client, "base", [], "a:b")
+    container.commit.assert_not_called()
+    container.remove.assert_called_once_with(force=True, v=True)
+
+
+def test_a_stale_credential_helper_costs_a_pull_only_its_login(tmp_path, monkeypatch, capsys):
+    (tmp_path / "config.json").write_text('{"credsStore": "desktop.exe"}')
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    client = docker.DockerClient(f"unix://{tmp_path}/none", version="1.45")
+    monkeypatch.setattr(client.api, "_post", sent := Mock())
+    monkeypatch.setattr(client.api, "_stream_helper", lambda *_, **__: [])
+    with pytest.warns(UserWarning, match="desktop.exe"):
+        base._pull(client, OFFICIAL)
+    assert sent.call_count == 1 and "without a login" in capsys.readouterr().err
+
+
+def test_a_long_step_shows_how_far_it_has_come(monkeypatch, capsys):
+    monkeypatch.setattr(console, "PROGRESS_SECONDS", 0.001)
+    asked = threading.Semaphore(0)
+    with console.progress("Working", lambda: asked.release() or "2 of 3"):
+        assert asked.acquire(timeout=60) and asked.acquire(timeout=60)
+    assert re.match(r"Working\n  \d+ s: 2 of 3\n", capsys.readouterr().err)
+
+
+def test_a_base_with_a_python_that_has_no_tensorflow_is_refused_before_any_download():
+    with pytest.raises(InputError, match=r"Python 3\.15\.0.*3\.11 to 3\.14"):
+        wheels.download_wheels(wheels.lock_file("amd64", cuda=False), wheels.Platform("x86_64", "3.15.0", 36))
 
 
 def test_a_base_for_another_architecture_is_refused():
@@ -224,5 +253,5 @@ def test_pip_accepts_wheels_for_the_images_glibc_and_older_but_not_newer():
 
 
 def test_a_pip_failure_says_what_it_was_for_and_what_pip_said():
-    with pytest.raises(TfrigError, match=r"pip could not fetch it:\n.*unknown command"):
-        wheels.run_pip("no-such-command", purpose="fetch it")
+    with pytest.raises(TfrigError, match=r"Fetching it failed:\n.*unknown command"):
+        wheels.run_pip("Fetching it", "", "no-such-command")

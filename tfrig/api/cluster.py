@@ -13,6 +13,7 @@ from tfrig.api.run import Run
 from tfrig.common.job import Job
 from tfrig.common.record import Result
 from tfrig.common.spec import as_strings
+from tfrig.host.checks import check_system
 from tfrig.host.console import say
 from tfrig.host.paths import StrPath, given, require_utf8
 from tfrig.host.project import Project
@@ -51,6 +52,7 @@ class Cluster:
         cpus: str | None = None,
         gpus: str | None = None,
     ) -> None:
+        check_system()
         self._project = Project(project)
         self._file = find_compose_file(given("-f", file))
         self._runs = Path(runs).resolve()

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from tfrig import __version__
+from tfrig.api import check_system
 from tfrig.cli import cluster_commands, run_commands, study_commands, view_commands
 from tfrig.cli.options import File, ProjectName
 from tfrig.common.errors import TfrigError
@@ -24,6 +25,7 @@ COMMANDS = (
     cluster_commands.status,
     cluster_commands.logs,
     cluster_commands.down,
+    cluster_commands.doctor,
     cluster_commands.fault,
     cluster_commands.server,
     study_commands.lab,
@@ -49,6 +51,7 @@ def _common(
     ] = False,
 ) -> None:
     """Run a real distributed TensorFlow cluster on this machine, and see where the work goes."""
+    check_system()
     given = {name: value for name, value in (("project", project), ("file", file)) if value is not None}
     context.default_map = {command.__name__: given for command in COMMANDS}
 

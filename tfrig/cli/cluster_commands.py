@@ -2,9 +2,9 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
-from tfrig.api import Cluster, ClusterStatus, serve
+from tfrig.api import Cluster, ClusterStatus, Diagnosis, diagnose, serve
 from tfrig.cli.options import Cpus, File, Gpus, Json, ProjectName, Ps, Workers, json_output
 from tfrig.common.cpuset import format_cpus
 from tfrig.host.text import UNKNOWN, table
@@ -49,6 +49,16 @@ def down(project: ProjectName = None, file: File = None) -> None:
     print(f"The cluster {cluster.name} is {'removed' if cluster.down() else 'down already'}.")
 
 
+def doctor(json: Json = False, project: ProjectName = None, file: File = None) -> None:
+    """Say whether this machine can run tfrig, and what to change. It builds and downloads nothing."""
+    with json_output(json) as emit:
+        diagnosis = diagnose(project, file)
+        emit(diagnosis)
+        if not json:
+            print(_diagnosis_text(diagnosis))
+    raise Exit(0 if diagnosis.ok else 1)
+
+
 def fault(
     kind: Annotated[str, Argument(metavar="kill|pause|disconnect|slow|clear")],
     node: Annotated[str, Argument(help="Its name in `tfrig status`, or for short worker-2, ps-1 or trainer.")],
@@ -75,6 +85,19 @@ def server(
 ) -> None:
     """Be one task of a cluster started by hand. Without flags, TF_CONFIG says which."""
     serve(cluster_spec, job_name, task_id)
+
+
+def _diagnosis_text(diagnosis: Diagnosis) -> str:
+    rows = []
+    for check in diagnosis.checks:
+        rows += [[check.name, check.status, check.found]] + [["", "", check.advice or ""]] * bool(check.advice)
+    if diagnosis.ok:
+        verdict = f"This machine can run tfrig, on the {diagnosis.runtime} runtime."
+    elif diagnosis.runtime:
+        verdict = "`tfrig up` cannot work here yet. `tfrig train` and `tfrig run` can, on local processes."
+    else:
+        verdict = "This machine cannot run tfrig yet. Change what failed."
+    return f"{table(('check', 'result', 'found, and what to change'), rows, left=3)}\n\n{verdict}"
 
 
 def _status_text(state: ClusterStatus) -> str:

@@ -6,6 +6,11 @@ class TfrigError(Exception):
 
     exit_status = 1
 
+    def __init__(self, *message: object, advice: str = "") -> None:
+        """The next step may be given apart as ``advice``, for `tfrig doctor` to show it apart."""
+        super().__init__(*([f"{message[0]} {advice}"] if advice else message))
+        self.advice = advice
+
 
 class InputError(TfrigError):
     """The user's input is wrong."""

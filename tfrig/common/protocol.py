@@ -66,6 +66,7 @@ class AgentStatus(BaseModel):
     cpus: list[int] | None
     gpus: list[str]
     gpu: str | None  # the one that the process sees
+    gpus_lost: bool = False  # no new process of this node can use them
     #: The server that `tfrig server` keeps between runs. The second name is the one that older servers send.
     permanent: Launch | None = Field(validation_alias=AliasChoices("permanent", "standing"))
     run_id: str | None  # who holds the lease

@@ -1,15 +1,13 @@
 """Which physical core and NUMA node each CPU belongs to.
 
-Run as a module, this prints the answer as JSON. The host does that in a container, because the engine
-may be in a virtual machine with CPUs of its own.
+Run as a program, this prints the answer as JSON. The host does that in a container, because the engine may be in
+a virtual machine with CPUs of its own. That container is of the base image, so this file imports nothing of tfrig's.
 """
 
 import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-
-from tfrig.common.cpuset import parse_cpus
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,8 @@ def _read_cpus(path: Path) -> list[int]:
         text = path.read_text().strip()
     except OSError:
         return []
-    return parse_cpus(text) if text else []  # A node with memory only lists no CPU.
+    ranges = [part.split("-") for part in text.split(",") if part]  # A node with memory only lists no CPU.
+    return [cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)]
 
 
 if __name__ == "__main__":

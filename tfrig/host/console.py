@@ -1,8 +1,13 @@
-"""Printing for the user. A program that uses the API may have any stream here, so neither function raises."""
+"""Printing for the user. A program that uses the API may have any stream here, so nothing here raises."""
 
 import sys
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TextIO
+
+PROGRESS_SECONDS = 15.0
 
 
 def say(message: str) -> None:
@@ -16,3 +21,20 @@ def show(text: str, stream: TextIO | None = None) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     with suppress(OSError, ValueError):  # ValueError: the stream is closed
         print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+
+
+@contextmanager
+def progress(step: str, detail: Callable[[], str] = str) -> Iterator[None]:
+    """Say that a long step begins, and then now and again how it stands. Whole lines, which suit a CI log too."""
+    done, started = threading.Event(), time.monotonic()
+
+    def report() -> None:
+        while not done.wait(PROGRESS_SECONDS):
+            say(f"  {time.monotonic() - started:.0f} s: {detail() or 'not done yet'}")
+
+    say(step)
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

@@ -5,16 +5,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 
 import docker
+import requests
 
 from tfrig.common.errors import TfrigError, Unavailable
-from tfrig.host.console import say
-from tfrig.images.engine import ENGINE_ERRORS, connect, explanation
+from tfrig.host.console import progress, say
+from tfrig.images.engine import ENGINE_ERRORS, connect, explanation, raise_if_error, within
 
 OFFICIAL = "python:3.11.14-slim-bookworm"
 BOOTSTRAPPED = "tfrig-base:bookworm"
@@ -24,13 +22,19 @@ BOOTSTRAP_TIMEOUT_SECONDS = 900
 
 def find_base(client: docker.DockerClient) -> str:
     """The name of a base image that the engine holds, pulled only if it holds none."""
-    chosen = os.environ.get("TFRIG_BASE_IMAGE")
-    candidates = [chosen] if chosen else [OFFICIAL, BOOTSTRAPPED]
-    for name in candidates:
-        if has_image(client, name):
-            return name
-    _pull(client, candidates[0])
-    return candidates[0]
+    if held := held_base(client):
+        return held
+    _pull(client, wanted_base())
+    return wanted_base()
+
+
+def wanted_base() -> str:
+    return os.environ.get("TFRIG_BASE_IMAGE") or OFFICIAL
+
+
+def held_base(client: docker.DockerClient) -> str | None:
+    candidates = [wanted_base()] if os.environ.get("TFRIG_BASE_IMAGE") else [OFFICIAL, BOOTSTRAPPED]
+    return next((name for name in candidates if has_image(client, name)), None)
 
 
 def has_image(client: docker.DockerClient, name: str) -> bool:
@@ -43,38 +47,30 @@ def has_image(client: docker.DockerClient, name: str) -> bool:
     return True
 
 
-def within(timeout_seconds: float, work: Callable[[], None]) -> None:
-    """Runs ``work`` or raises TimeoutError: the SDK has no deadline for a whole pull or build."""
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
-
-    # A daemon, so that a stuck call cannot keep the process alive.
-    threading.Thread(target=run, daemon=True).start()
-    outcome.result(timeout_seconds)
-
-
 def _pull(client: docker.DockerClient, name: str) -> None:
     def pull() -> None:
-        for event in client.api.pull(name, stream=True, decode=True):
-            if "error" in event:
-                raise docker.errors.DockerException(event["error"])
+        try:
+            events = client.api.pull(name, stream=True, decode=True)
+        except (docker.errors.DockerException, OSError, ValueError) as error:
+            if isinstance(error, docker.errors.APIError | requests.RequestException):
+                raise
+            say(f"Docker's credential helper failed, so the pull goes without a login. Check credsStore: {error}")
+            events = client.api.pull(name, stream=True, decode=True, auth_config={})
+        for event in events:
+            raise_if_error(event)
 
-    say(f"Pulling {name}")
     try:
-        within(PULL_TIMEOUT_SECONDS, pull)
+        with progress(f"Pulling {name}"):
+            within(PULL_TIMEOUT_SECONDS, pull)
         return
     except TimeoutError:
         reason = f"not done after {PULL_TIMEOUT_SECONDS} s"
     except ENGINE_ERRORS as error:
         reason = " ".join(explanation(error).split())
     also = "" if name in (OFFICIAL, BOOTSTRAPPED) else " and unset TFRIG_BASE_IMAGE"
-    raise Unavailable(f"Could not pull {name} ({reason}). Where no registry is reachable, run `make base-image`{also}.")
+    raise Unavailable(
+        f"Could not pull {name} ({reason}).", advice=f"Where no registry is reachable, run `make base-image`{also}."
+    )
 
 
 def bootstrap(client: docker.DockerClient) -> None:
@@ -87,8 +83,8 @@ def bootstrap(client: docker.DockerClient) -> None:
             f"mmdebstrap, which bootstraps {BOOTSTRAPPED}, is not installed. "
             "On Debian or Ubuntu: `sudo apt-get install mmdebstrap debian-archive-keyring uidmap`."
         )
-    say(f"Bootstrapping {BOOTSTRAPPED} from Debian's packages")
-    with tempfile.TemporaryDirectory(prefix="tfrig-base-") as folder:
+    step = f"Bootstrapping {BOOTSTRAPPED} from Debian's packages"
+    with progress(step), tempfile.TemporaryDirectory(prefix="tfrig-base-") as folder:
         archive = Path(folder, "base.tar")
         _mmdebstrap(archive)
         try:

@@ -20,17 +20,15 @@ import docker
 import filelock
 
 from tfrig.common.errors import InputError, TfrigError
-from tfrig.host.console import say
+from tfrig.host.console import progress, say
 from tfrig.host.paths import ASSETS, cache_folder
-from tfrig.images.base import find_base, has_image, within
-from tfrig.images.engine import ENGINE_ERRORS, explanation
+from tfrig.images import tensorflow_layer
+from tfrig.images.base import find_base, has_image, held_base
+from tfrig.images.engine import ENGINE_ERRORS, raise_if_error, within
 from tfrig.images.requirements import install_requirements, requirements_key
-from tfrig.images.wheels import PIP_TIMEOUT_SECONDS, Platform, download_wheels, lock_file
+from tfrig.images.wheels import OVERRIDES, PIP_TIMEOUT_SECONDS, download_wheels, lock_file
 
 BUILD_TIMEOUT_SECONDS = 1800
-PROBE_TIMEOUT_SECONDS = 60
-
-_PROBE = "import platform as p; print(p.machine(), p.python_version(), *p.libc_ver())"
 
 
 @dataclass(frozen=True)
@@ -47,10 +45,10 @@ class _Recipe:
     """One image. Its files are read once, so an edit during the build cannot get under the wrong tag."""
 
     repository: str
-    parent_argument: str
     parent: str
     files: Mapping[str, bytes]
     target: str | None = None
+    parent_argument: str = "TENSORFLOW_IMAGE"
 
     @property
     def tag(self) -> str:
@@ -62,46 +60,42 @@ class _Recipe:
 
 def ensure_images(client: docker.DockerClient, *, cuda: bool) -> Images:
     """The images for the present sources, after building those that the engine lacks."""
-    machine = client.version()["Arch"]
-    lock = lock_file(machine, cuda=cuda)
-    base_name = find_base(client)
-    base = client.api.inspect_image(base_name)
-    if base["Architecture"] != machine:
-        raise InputError(
-            f"The base image {base_name} is for {base['Architecture']}, but the engine runs on {machine}. "
-            "Remove it, or set TFRIG_BASE_IMAGE to one that matches."
-        )
-
-    layer_files = _dockerfile("compose/tensorflow.Dockerfile") | {"requirements.txt": lock.read_bytes()}
-    tensorflow = _Recipe("tfrig-tensorflow", "BASE_IMAGE", base["Id"], layer_files)
+    base = find_base(client)
+    tensorflow = _tensorflow_tag(client, base, cuda)
     node_sources, trainer_sources = _sources()
-    node_files = _dockerfile("ps/Dockerfile") | node_sources
-    node = _Recipe("tfrig-node", "TENSORFLOW_IMAGE", tensorflow.tag, node_files, target="copied")
-    trainer_files = _dockerfile("trainer/Dockerfile") | trainer_sources
-    trainer = _Recipe("tfrig-trainer", "TENSORFLOW_IMAGE", tensorflow.tag, trainer_files, target="copied")
+    node = _Recipe("tfrig-node", tensorflow, _dockerfile("ps/Dockerfile") | node_sources, target="copied")
+    trainer = _Recipe("tfrig-trainer", tensorflow, _dockerfile("trainer/Dockerfile") | trainer_sources, target="copied")
+    tags = (tensorflow, node.tag, trainer.tag)
+    if not all(has_image(client, tag) for tag in tags):
+        with _build_lock():
+            if not has_image(client, tensorflow):
+                platform = tensorflow_layer.platform_of(client, base)
+                wheels = download_wheels(lock_file(platform.machine, cuda=cuda), platform)
+                say(f"Building {tensorflow}, which takes a few minutes, once")
+                tensorflow_layer.build_layer(client, base, wheels, tensorflow)
+            _build_absent(client, [node, trainer], {})
+            for tag in () if cuda else tags:
+                client.api.tag(tag, tag.partition(":")[0], "latest")
+    return Images(*tags)
 
-    def absent(*recipes: _Recipe) -> list[_Recipe]:
-        return [recipe for recipe in recipes if not has_image(client, recipe.tag)]
 
-    def build(recipe: _Recipe, wheels: Sequence[Path] = ()) -> None:
-        _build(client, recipe, {f"wheels/{wheel.name}": wheel for wheel in wheels})
-        if not cuda:
-            client.api.tag(recipe.tag, recipe.repository, "latest")
+def has_tensorflow(client: docker.DockerClient, *, cuda: bool) -> bool:
+    """Whether the long first build is done."""
+    base = held_base(client)
+    return base is not None and has_image(client, _tensorflow_tag(client, base, cuda))
 
-    if absent(tensorflow, node, trainer):
-        with _build_lock(), ThreadPoolExecutor() as pool:
-            if absent(tensorflow):
-                say(f"Downloading TensorFlow{' with CUDA' if cuda else ''} and its dependencies")
-                wheels = download_wheels(lock, _platform_of(client, base_name))
-                say(f"Building {tensorflow.tag}, which takes a few minutes, once")
-                build(tensorflow, wheels)
-            builds = []
-            for recipe in absent(node, trainer):
-                say(f"Building {recipe.tag}")
-                builds.append(pool.submit(build, recipe))
-            for started in builds:
-                started.result()
-    return Images(tensorflow.tag, node.tag, trainer.tag)
+
+def _tensorflow_tag(client: docker.DockerClient, base: str, cuda: bool) -> str:
+    machine, details = client.version()["Arch"], client.api.inspect_image(base)
+    lock = lock_file(machine, cuda=cuda)
+    if details["Architecture"] != machine:
+        raise InputError(
+            f"The base image {base} is for {details['Architecture']}, but the engine runs on {machine}.",
+            advice="Remove it, or set TFRIG_BASE_IMAGE to one that matches.",
+        )
+    steps = repr([tensorflow_layer.ENVIRONMENT, *tensorflow_layer.STEPS.values()]).encode()
+    inputs = {"steps": steps, "lock": lock.read_bytes(), "overrides": OVERRIDES.read_bytes()}
+    return _Recipe("tfrig-tensorflow", details["Id"], inputs).tag
 
 
 def source_packages() -> dict[str, Path]:
@@ -157,26 +151,6 @@ def _build_lock() -> Iterator[None]:
         lock.release()
 
 
-def _platform_of(client: docker.DockerClient, base: str) -> Platform:
-    """Asks the base image's own Python which wheels it can install."""
-    container = client.containers.create(base, ["-c", _PROBE], entrypoint="python3", network_mode="none")
-    try:
-        container.start()
-        container.wait(timeout=PROBE_TIMEOUT_SECONDS)
-        answer = container.logs().decode(errors="replace").strip()
-    except ENGINE_ERRORS as error:
-        answer = explanation(error)
-    finally:
-        container.remove(force=True)
-    found = re.search(r"^(\S+) (3\.\d+)\S* glibc 2\.(\d+)", answer, re.MULTILINE)
-    if found is None:
-        raise InputError(
-            f"The base image {base} needs python3 and glibc, but asking for them gave: {answer}\n"
-            "Set TFRIG_BASE_IMAGE to a Debian-based Python image, or unset it."
-        )
-    return Platform(machine=found[1], python_version=found[2], glibc_minor=int(found[3]))
-
-
 def _byte_code(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """Hash-checked .pyc files (PEP 552). They save a build step; another Python version ignores them."""
     compiled = {}
@@ -207,11 +181,17 @@ def _write_context(context: IO[bytes], files: Mapping[str, bytes], large: Mappin
     context.seek(0)
 
 
+def _build_absent(client: docker.DockerClient, recipes: Sequence[_Recipe], large: Mapping[str, Path]) -> None:
+    if absent := [recipe for recipe in recipes if not has_image(client, recipe.tag)]:
+        with progress(f"Building {' and '.join(recipe.tag for recipe in absent)}"), ThreadPoolExecutor() as pool:
+            list(pool.map(lambda recipe: _build(client, recipe, large), absent))
+
+
 def _build(client: docker.DockerClient, recipe: _Recipe, large: Mapping[str, Path]) -> None:
     output: list[str] = []
 
     def build() -> None:
-        # In the cache, since /tmp is often in memory and the CUDA wheels are large.
+        # In the cache, since /tmp is often in memory and a user's packages may be large.
         with tempfile.TemporaryFile(dir=cache_folder()) as context:
             _write_context(context, recipe.files, large)
             for event in client.api.build(
@@ -227,8 +207,7 @@ def _build(client: docker.DockerClient, recipe: _Recipe, large: Mapping[str, Pat
                 decode=True,
             ):
                 output.append(event.get("stream", ""))
-                if "error" in event:
-                    raise docker.errors.DockerException(event["error"])
+                raise_if_error(event)
 
     try:
         within(BUILD_TIMEOUT_SECONDS, build)
@@ -239,31 +218,19 @@ def _build(client: docker.DockerClient, recipe: _Recipe, large: Mapping[str, Pat
             "\n".join([f"Could not build {recipe.tag}: {reason}", *lines[-15:]])
             + "\nFix what these lines name, or check the engine's disk space with `docker system df`."
         ) from error
-    finally:
-        for image_id in reversed(_wheel_stage_ids("".join(output))):
-            with contextlib.suppress(*ENGINE_ERRORS):  # Leftovers only take space.
-                client.api.remove_image(image_id, noprune=True)
-
-
-def _wheel_stage_ids(output: str) -> list[str]:
-    """The images that a build's output shows for its stage named ``wheels``, without the base."""
-    for stage in re.split(r"^Step \d+/\d+ : FROM ", output, flags=re.MULTILINE):
-        if re.match(r"\S+ AS wheels\n", stage):
-            return re.findall(r"^ ---> ([0-9a-f]{12})$", stage, re.MULTILINE)[1:]
-    return []
 
 
 def with_requirements(client: docker.DockerClient, images: Images, file: Path, *, cuda: bool) -> Images:
     """The same images with a layer of the user's packages on top."""
     # /opt/tfrig is on the import path already, which saves a build step.
     files = {"Dockerfile": b"ARG IMAGE\nFROM ${IMAGE}\nCOPY packages /opt/tfrig\n", "key": requirements_key(file)}
-    node = _Recipe("tfrig-node", "IMAGE", images.node, files)
-    trainer = _Recipe("tfrig-trainer", "IMAGE", images.trainer, files)
-    if absent := [recipe for recipe in (node, trainer) if not has_image(client, recipe.tag)]:
-        lock = lock_file(client.version()["Arch"], cuda=cuda)
-        folder = install_requirements(file, lock, _platform_of(client, images.node))
+    node = _Recipe("tfrig-node", images.node, files, parent_argument="IMAGE")
+    trainer = _Recipe("tfrig-trainer", images.trainer, files, parent_argument="IMAGE")
+    if not (has_image(client, node.tag) and has_image(client, trainer.tag)):
+        platform = tensorflow_layer.platform_of(client, images.node)
+        folder = install_requirements(file, lock_file(platform.machine, cuda=cuda), platform)
         packages = {f"packages/{path.relative_to(folder)}": path for path in folder.rglob("*") if path.is_file()}
         say(f"Adding a layer with the packages of {file.name}")
-        with _build_lock(), ThreadPoolExecutor() as pool:
-            list(pool.map(lambda recipe: _build(client, recipe, packages), absent))
+        with _build_lock():
+            _build_absent(client, [node, trainer], packages)
     return Images(images.tensorflow, node.tag, trainer.tag)

@@ -1,12 +1,22 @@
 """The connection to the Docker engine."""
 
+import os
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
 import docker
 import requests
 import urllib3
 
-from tfrig.common.errors import Unavailable
+from tfrig.common.errors import TfrigError, Unavailable
 
 API_TIMEOUT_SECONDS = 120
+PROBE_TIMEOUT_SECONDS = 60
+#: Containers run as this uid for a caller who is root.
+UNPRIVILEGED_UID = 65532
 #: The SDK reads streamed answers straight from urllib3, whose errors it does not wrap.
 ENGINE_ERRORS = (docker.errors.DockerException, requests.RequestException, urllib3.exceptions.HTTPError)
 
@@ -16,18 +26,89 @@ def explanation(error: BaseException) -> str:
     return str(getattr(error, "explanation", None) or error)
 
 
+def raise_if_error(event: Mapping[str, Any]) -> None:
+    """For an event of a pull or a build. Its field ``error`` is deprecated, and ``errorDetail`` may be bare."""
+    if "errorDetail" in event or "error" in event:
+        detail = event.get("errorDetail") or {}
+        raise docker.errors.DockerException(detail.get("message") or event.get("error") or detail)
+
+
+def engine_address() -> str:
+    """Where the ``docker`` command would look for the engine."""
+    with suppress(docker.errors.DockerException):
+        named = os.environ.get("DOCKER_HOST") or docker.ContextAPI.kwargs_from_context().get("base_url")
+        return str(named or "unix:///var/run/docker.sock").removeprefix("http+")
+    return "the current Docker context"
+
+
 def connect() -> docker.DockerClient:
     """A client for the engine that the ``docker`` command would use."""
     try:
+        # Given a context that does not exist, the SDK would go to the default engine without a word.
+        if not os.environ.get("DOCKER_HOST") and not docker.ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT")):
+            raise docker.errors.DockerException("the current context does not exist")
         client = docker.from_env(timeout=API_TIMEOUT_SECONDS)
         client.ping()
-    except (docker.errors.DockerException, requests.RequestException) as error:
-        if "Permission" in str(error):
-            raise Unavailable(
-                "The Docker engine refused this user. Join the docker group, or use a rootless engine."
-            ) from error
-        raise Unavailable(
-            "The Docker engine is not running or not installed. "
-            "Start Docker (or Docker Desktop), and check it with `docker info`."
-        ) from error
+    except Exception as error:  # the SDK passes on whatever its transports and its files' parsers raise
+        raise _why_not_connected(error) from error
+    # Our builds are offline. The SDK would ask every credential helper for them, and fail on one that is gone.
+    client.api._set_auth_headers = lambda headers: None
     return client
+
+
+def _why_not_connected(error: Exception) -> Unavailable:
+    address = engine_address()
+    if address.startswith("ssh://"):
+        return Unavailable(
+            f"Docker is set to use another machine, {address}, and tfrig's containers must share folders with it.",
+            advice="Run tfrig on that machine, or unset DOCKER_HOST and run `docker context use default`.",
+        )
+    if "Permission" in str(error):
+        return Unavailable(
+            f"The Docker engine at {address} refused this user.",
+            advice="Join the docker group, or use a rootless engine.",
+        )
+    if "server API version" not in str(error) and not isinstance(error, requests.RequestException):
+        return Unavailable(
+            f"Docker's settings cannot be used: {str(error).rstrip('.')}.",
+            advice="Check the variables that start with DOCKER_, and `docker context ls`.",
+        )
+    return Unavailable(
+        f"The Docker engine is not running or not installed: nothing answers at {address}.",
+        advice="Start Docker (or Docker Desktop), and check it with `docker info`.",
+    )
+
+
+def run_python(client: docker.DockerClient, image: str, code: str, **options: Any) -> str:
+    """What a throw-away container prints. The engine's own refusals are raised as they are."""
+    user = f"{UNPRIVILEGED_UID}:{UNPRIVILEGED_UID}" if os.getuid() == 0 else None
+    container = client.containers.create(
+        image, ["-c", code], entrypoint="python3", network_mode="none", user=user, **options
+    )
+    try:
+        # Attached, since not every logging driver lets the output be read afterwards.
+        output = container.attach(stream=True, demux=True)
+        container.start()
+        failed = container.wait(timeout=PROBE_TIMEOUT_SECONDS)["StatusCode"]
+        text = b"".join(out or (failed and errors) or b"" for out, errors in output).decode(errors="replace")
+    finally:
+        container.remove(force=True)
+    if failed:
+        raise TfrigError(f"A test container of {image} failed: {text.strip()[-300:]}", advice="Check `docker info`.")
+    return text
+
+
+def within(timeout_seconds: float, work: Callable[[], None]) -> None:
+    """Runs ``work`` or raises TimeoutError: the SDK has no deadline for a whole pull or build."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    # A daemon, so that a stuck call cannot keep the process alive.
+    threading.Thread(target=run, daemon=True).start()
+    outcome.result(timeout_seconds)

@@ -6,15 +6,17 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from platform import python_version
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import canonicalize_name
 
 from tfrig.common.errors import InputError, TfrigError
-from tfrig.host.console import say
-from tfrig.images.wheels import Platform, cached_packages, run_pip
+from tfrig.host.console import progress, say
+from tfrig.images.uv import Uv, UvFailed
+from tfrig.images.wheels import Platform, cached_packages, locked_for, overrides_for
 
-_TENSORFLOWS = ("tensorflow", "tensorflow-cpu")
+TENSORFLOWS = ("tensorflow", "tensorflow-cpu")
 
 
 def requirements_key(file: Path) -> bytes:
@@ -26,59 +28,75 @@ def requirements_key(file: Path) -> bytes:
 
 def install_requirements(file: Path, lock: Path, platform: Platform | None) -> Path:
     """A cached folder with what ``file`` needs beyond ``lock``, for ``platform`` or else for this Python."""
-    pinned = locked_versions(lock)
-    wanted = beyond_the_lock(file, pinned)
-    flags = platform.pip_flags() if platform else ["--only-binary=:all:"]
+    python = platform.python_version if platform else python_version()
+    locked = locked_for(lock, python)
+    pinned = locked_versions(locked)
+    lines = beyond_the_lock(file, pinned, platform.markers() if platform else {})
 
     def install(folder: Path) -> None:
-        say(f"Downloading the packages of {file.name}")
+        uv = Uv(platform, [line for line in lines if line.startswith("-")])
+        wanted = [line for line in lines if not line.startswith("-")]
         (folder / "tfrig-requirements.txt").write_text("\n".join(wanted) + "\n")
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            constraints = Path(scratch, "constraints.txt")
+        if not wanted:
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            constraints, overrides = Path(scratch, "constraints.txt"), Path(scratch, "overrides.txt")
             constraints.write_text("".join(f"{name}=={version}\n" for name, version in pinned.items()))
-            files = ("-r", folder / "tfrig-requirements.txt", "-c", constraints, "--dest", scratch)
-            try:
-                run_pip("download", *files, *flags, purpose=f"get wheels for {file}")
-            except TfrigError as error:
-                if "ResolutionImpossible" not in str(error):
-                    raise
-                conflict = next((line for line in str(error).splitlines() if "Cannot install" in line), "")
-                raise InputError(
-                    f"{file} conflicts with itself or with tfrig's TensorFlow {pinned['tensorflow']} and the packages "
-                    f"that it is locked with ({lock}). {conflict.removeprefix('ERROR: ')} Loosen those pins."
-                ) from None
-            if new := [w for w in Path(scratch).glob("*.whl") if parse_wheel_filename(w.name)[0] not in pinned]:
-                run_pip("install", "--no-deps", "--no-index", f"--target={folder}", *flags, *new, purpose="unpack them")
+            overrides.write_text(overrides_for(python))
+            flags = ["--no-header", "--no-annotate", *(f"--no-emit-package={name}" for name in pinned)]
+            resolved = uv.run("compile", wanted, "--constraints", constraints, "--overrides", overrides, *flags)
+        if resolved:
+            uv.run("install", resolved, "--no-deps", "--link-mode=copy", f"--target={folder}")
 
-    inputs = requirements_key(file) + lock.read_bytes() + repr(platform or sys.implementation.cache_tag).encode()
-    return cached_packages("requirements", inputs, install)
+    def install_or_explain(folder: Path) -> None:
+        try:
+            with progress(f"Downloading the packages of {file.name}"):
+                install(folder)
+        except UvFailed as error:
+            if "No solution found" not in str(error):
+                advice = "Check those lines, and pip's index and proxy settings (`pip config list`)."
+                raise TfrigError(f"The packages of {file} could not be installed:\n{error}\n{advice}") from None
+            raise InputError(
+                f"{file} cannot be met with wheels for Python {python}{' on Linux' if platform else ''} beside "
+                f"tfrig's TensorFlow {pinned['tensorflow']} and the packages that it is locked with ({lock}).\n"
+                f"{error}\nLoosen or remove the lines that this names."
+            ) from None
+
+    inputs = requirements_key(file) + locked.encode() + repr(platform or sys.implementation.cache_tag).encode()
+    return cached_packages("requirements", inputs, install_or_explain)
 
 
-def locked_versions(lock: Path) -> dict[str, str]:
-    pinned = dict(re.findall(r"^([\w.-]+)==(\S+)", lock.read_text(), re.MULTILINE))
-    return pinned | dict.fromkeys(_TENSORFLOWS, next(pinned[name] for name in _TENSORFLOWS if name in pinned))
+def locked_versions(locked: str) -> dict[str, str]:
+    pinned = dict(re.findall(r"^([\w.-]+)==(\S+)", locked, re.MULTILINE))
+    return pinned | dict.fromkeys(TENSORFLOWS, next(pinned[name] for name in TENSORFLOWS if name in pinned))
 
 
-def beyond_the_lock(file: Path, pinned: dict[str, str]) -> list[str]:
-    """The file's lines, without those that a locked package meets. One that it does not meet is refused."""
+def beyond_the_lock(file: Path, pinned: dict[str, str], markers: dict[str, str]) -> list[str]:
+    """The file's lines, without those that a locked package meets. One that it does not meet is refused.
+
+    ``markers`` says how the Python that will run differs from this one.
+    """
     lines = []
     for line in read_lines(file):
+        if re.match(r"-e|--editable|[./]", line) and not line.partition(";")[0].strip().endswith(".whl"):
+            say(f"{file.name} has the line {line!r}, which is left out: only wheels are installed.")
+            continue
         try:
             requirement = Requirement(line)
-        except InvalidRequirement:  # an option or a path, which pip will judge
+        except InvalidRequirement:  # an option or a path, which uv will judge
             lines.append(line)
             continue
         version = pinned.get(canonicalize_name(requirement.name))
         if version is None:
             lines.append(line)
-        elif requirement.marker and not requirement.marker.evaluate():
+        elif requirement.marker and not requirement.marker.evaluate(markers):
             continue
         elif requirement.url or version not in requirement.specifier:
             raise InputError(
                 f"{file} asks for {line}, which conflicts with the {requirement.name} {version} that tfrig's "
                 "TensorFlow is locked with. Loosen or remove that line."
             )
-        elif requirement.extras and canonicalize_name(requirement.name) not in _TENSORFLOWS:
+        elif requirement.extras and canonicalize_name(requirement.name) not in TENSORFLOWS:
             lines.append(line)  # for what the extras bring
     return lines
 

@@ -1,9 +1,11 @@
 """The locked wheels of the images, downloaded on the host so that a build needs no network."""
 
 import hashlib
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +13,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tfrig.common.errors import InputError, TfrigError
+from tfrig.host.console import progress
 from tfrig.host.paths import ASSETS, cache_folder
 
 PIP_TIMEOUT_SECONDS = 3600  # The CUDA wheels come to several GiB.
+
+#: The Pythons that the locked TensorFlow has wheels for.
+PYTHONS = ("3.11", "3.12", "3.13", "3.14")
+#: Pins that replace the locks' own on the Pythons named, for which those have no wheel.
+OVERRIDES, OVERRIDDEN_PYTHONS = ASSETS / "locks" / "python-3.14.txt", ("3.14",)
 
 # The kernel, Docker and Windows each have their own names for these.
 _MACHINES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
@@ -24,49 +32,81 @@ class Platform:
     """Where wheels will be installed."""
 
     machine: str
-    python_version: str
+    python_version: str  # in full, such as 3.11.2
     glibc_minor: int
 
     def pip_flags(self) -> list[str]:
         # pip takes a manylinux_2_N tag literally, so each older glibc has to be named too.
         tags = [f"manylinux_2_{minor}" for minor in range(self.glibc_minor, 4, -1)] + ["manylinux2014"]
         return [
-            "--only-binary=:all:",
             "--implementation=cp",
             f"--python-version={self.python_version}",
             *(f"--platform={tag}_{self.machine}" for tag in tags),
         ]
+
+    def markers(self) -> dict[str, str]:
+        """What a requirement's marker is evaluated against."""
+        return {
+            "os_name": "posix",
+            "sys_platform": "linux",
+            "platform_system": "Linux",
+            "platform_machine": self.machine,
+            "implementation_name": "cpython",
+            "platform_python_implementation": "CPython",
+            "python_version": minor_version(self.python_version),
+            "python_full_version": self.python_version,
+            "implementation_version": self.python_version,
+        }
+
+
+def minor_version(version: str) -> str:
+    return ".".join(version.split(".")[:2])
 
 
 def lock_file(machine: str, *, cuda: bool) -> Path:
     """The hash-locked requirements for Linux on ``machine``, such as x86_64 or arm64."""
     name = _MACHINES.get(machine.lower())
     if name is None:
-        raise TfrigError(f"TensorFlow has no wheels for {machine}. Use an x86-64 or arm64 machine.")
+        raise TfrigError(f"TensorFlow has no wheels for {machine}.", advice="Use an x86-64 or arm64 machine.")
     if cuda and name != "x86_64":
-        raise InputError(f"TensorFlow has CUDA wheels for x86-64 only, not {machine}. Run without GPUs.")
+        raise InputError(f"TensorFlow has CUDA wheels for x86-64 only, not {machine}.", advice="Run without GPUs.")
     return ASSETS / "locks" / f"image-{name}{'-cuda' if cuda else ''}.txt"
+
+
+def locked_for(lock: Path, python_version: str) -> str:
+    """The text of the lock, as it holds for this Python."""
+    text, overrides = lock.read_text(), overrides_for(python_version)
+    for name in re.findall(r"^([\w.-]+)==", overrides, re.MULTILINE):
+        text = re.sub(rf"^{re.escape(name)}==.*\n(?: .*\n)*", "", text, flags=re.MULTILINE)
+    return text + overrides
+
+
+def overrides_for(python_version: str) -> str:
+    return OVERRIDES.read_text() if minor_version(python_version) in OVERRIDDEN_PYTHONS else ""
 
 
 def download_wheels(lock: Path, platform: Platform) -> list[Path]:
     """The wheels of ``lock``. pip checks cached ones against their hashes, and fetches the rest."""
-    key = hashlib.sha256(lock.read_bytes() + repr(platform).encode()).hexdigest()[:12]
+    if minor_version(platform.python_version) not in PYTHONS:
+        raise InputError(
+            f"The base image has Python {platform.python_version}, for which the locked TensorFlow has no wheels.",
+            advice=f"Set TFRIG_BASE_IMAGE to one with Python {PYTHONS[0]} to {PYTHONS[-1]}, or unset it.",
+        )
+    locked = locked_for(lock, platform.python_version)
+    key = hashlib.sha256(f"{locked}{platform}".encode()).hexdigest()[:12]
     folder = cache_folder("wheels", f"{lock.stem}-{key}")
-    run_pip(
-        "download",
-        "--no-deps",
-        "--require-hashes",
-        f"--requirement={lock}",
-        f"--dest={folder}",
-        *platform.pip_flags(),
-        purpose=f"download the wheels for Python {platform.python_version} on {platform.machine}",
-    )
+    step = f"Downloading TensorFlow and its dependencies for Python {platform.python_version} on {platform.machine}"
+    run_pip(step, locked, "download", f"--dest={folder}", *platform.pip_flags())
     return sorted(folder.glob("*.whl"))
+
+
+def packages_folder(name: str, inputs: bytes) -> Path:
+    return cache_folder("packages") / f"{name}-{hashlib.sha256(inputs).hexdigest()[:12]}"
 
 
 def cached_packages(name: str, inputs: bytes, fill: Callable[[Path], None]) -> Path:
     """A folder of packages that ``fill`` installs once. It is there whole or not at all."""
-    folder = cache_folder("packages") / f"{name}-{hashlib.sha256(inputs).hexdigest()[:12]}"
+    folder = packages_folder(name, inputs)
     try:
         with FileLock(f"{folder}.lock", timeout=PIP_TIMEOUT_SECONDS):
             if not folder.exists():
@@ -80,20 +120,34 @@ def cached_packages(name: str, inputs: bytes, fill: Callable[[Path], None]) -> P
     return folder
 
 
-def run_pip(*arguments: str | Path, purpose: str) -> None:
-    """Runs this Python's pip quietly. ``purpose`` completes the sentence "pip could not ..."."""
-    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", "--quiet"]
+def run_pip(step: str, locked: str, *arguments: str) -> None:
+    """Runs this Python's pip on the text of a lock, and tells the user of ``step`` and how far it has come."""
     advice = "Check the free disk space, and pip's index and proxy settings (`pip config list`)."
-    try:
-        pip = subprocess.run(
-            [*command, *arguments],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=PIP_TIMEOUT_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise TfrigError(f"pip could not {purpose} within {PIP_TIMEOUT_SECONDS} s. {advice}") from None
+    with tempfile.TemporaryDirectory() as scratch:
+        (lock := Path(scratch, "lock.txt")).write_text(locked)
+        log, total = Path(scratch, "log"), locked.count("==")
+
+        def how_far() -> str:
+            names = re.findall(r"^Collecting ([\w.-]+)", log.read_text(errors="replace"), re.MULTILINE)
+            return f"package {len(names)} of {total}, {names[-1]}" if names else ""
+
+        # Wheels only: a build from source would take minutes to fail, and not say that the platform is the cause.
+        flags = ["--no-deps", "--require-hashes", "--only-binary=:all:", f"--requirement={lock}"]
+        command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments, *flags]
+        try:
+            with log.open("w") as output, progress(step, how_far):
+                pip = subprocess.run(
+                    command,
+                    stdout=output,
+                    stderr=subprocess.PIPE,
+                    text=True,
+                    errors="replace",
+                    timeout=PIP_TIMEOUT_SECONDS,
+                )
+        except subprocess.TimeoutExpired:
+            raise TfrigError(f"{step} took over {PIP_TIMEOUT_SECONDS} s. {advice}") from None
     if pip.returncode:
-        last_lines = "\n".join(pip.stderr.strip().splitlines()[-8:])
-        raise TfrigError(f"pip could not {purpose}:\n{last_lines}\n{advice}")
+        if re.search(r"\(from versions: (?!none)", pip.stderr):  # so the index did answer
+            advice = "The index has no wheel of that version for this Python and system. See `tfrig doctor`."
+        last_lines = "\n".join(line[:300] for line in pip.stderr.strip().splitlines()[-8:])
+        raise TfrigError(f"{step} failed:\n{last_lines}\n{advice}")

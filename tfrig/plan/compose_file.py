@@ -10,7 +10,7 @@ import yaml
 
 from tfrig.common.errors import InputError, check_range
 from tfrig.host.paths import ASSETS, require_utf8
-from tfrig.plan.shape import MAX_REPLICAS
+from tfrig.plan.shape import MAX_REPLICAS, Shape
 
 PACKAGED = ASSETS / "compose" / "compose.yaml"
 #: The label that marks a Compose file, and its containers, as tfrig's. Its value is the owner's uid.
@@ -26,6 +26,10 @@ class ComposeFile:
     scales: dict[str, int]
     #: A CPU list written out as the workers' ``cpuset``, which then is the pool.
     cpuset: str | None
+
+    def counts(self, shape: Shape) -> tuple[int, int]:
+        """The workers and ps tasks of a cluster that starts from nothing."""
+        return shape.workers or self.scales["worker"], self.scales["ps"] if shape.ps is None else shape.ps
 
     @property
     def is_installed(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tfrig.common.cpuset import format_cpus, parse_cpus
 from tfrig.common.errors import InputError
 from tfrig.common.topology import Cpu
+from tfrig.host.checks import Found
 
 # Those CPUs of one physical core that are in the pool.
 _Core = list[Cpu]
@@ -27,8 +28,8 @@ def allowed_cpus(topology: Sequence[Cpu], requested: str | None, limit: str | No
     pool = _named_cpus("--cpuset-cpus", requested, present) or bound
     if outside := pool - bound:
         raise InputError(
-            f"--cpuset-cpus names {_label(outside)}, but TFRIG_CPUSET allows only {_label(bound)}. "
-            "Choose among those, or widen TFRIG_CPUSET."
+            f"--cpuset-cpus names {_label(outside)}, but TFRIG_CPUSET allows only {_label(bound)}.",
+            advice="Choose among those, or widen TFRIG_CPUSET.",
         )
     return [cpu for cpu in topology if cpu.id in pool]
 
@@ -56,6 +57,13 @@ def plan_cpus(pool: Sequence[Cpu], workers: int, ps: int) -> CpuPlan:
     return CpuPlan(worker_cpus, ps_cpus, _ids(rest))
 
 
+def describe_pool(pool: Sequence[Cpu], workers: int) -> Found:
+    cores, nodes = len({cpu.core for cpu in pool}), len({cpu.numa_node for cpu in pool})
+    text = f"{_label(cpu.id for cpu in pool)}: {cores} physical core{'s' * (cores > 1)}"
+    text += f" on {nodes} NUMA nodes" * (nodes > 1)
+    return Found(f"{text}, which {workers} workers would share." if workers > cores else f"{text}.")
+
+
 def describe_sharing(cpus_by_node: Mapping[str, Sequence[int]]) -> str | None:
     """One sentence saying which nodes share which CPUs, or None if none do."""
     shared: dict[tuple[str, ...], list[int]] = defaultdict(list)
@@ -76,7 +84,8 @@ def _named_cpus(source: str, text: str | None, present: set[int]) -> set[int]:
         raise InputError(f"{source}: {error}") from None
     if missing := named - present:
         raise InputError(
-            f"{source} names {_label(missing)}, but the engine has only {_label(present)}. Choose among those."
+            f"{source} names {_label(missing)}, but the engine has only {_label(present)}.",
+            advice="Choose among those.",
         )
     return named
 

@@ -1,12 +1,15 @@
 """Finds the host's NVIDIA GPUs, and decides which of them a cluster reserves."""
 
 import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pynvml
 
+from tfrig.common.cuda import visible_uuids
 from tfrig.common.errors import InputError, TfrigError
+from tfrig.host.checks import Found
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,8 @@ def list_gpus() -> list[Gpu]:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         raise InputError(
-            f"--gpus needs a working NVIDIA driver, and none was found ({error}). "
-            "Install the driver and check it with nvidia-smi, or leave out --gpus."
+            f"--gpus needs a working NVIDIA driver, and none was found ({error}).",
+            advice="Install the driver and check it with nvidia-smi, or leave out --gpus.",
         ) from None
     try:
         gpus = []
@@ -34,9 +37,30 @@ def list_gpus() -> list[Gpu]:
                 gpus.append(Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)))
         return gpus
     except pynvml.NVMLError as error:
-        raise TfrigError(f"The NVIDIA driver could not list its GPUs ({error}). Check them with nvidia-smi.") from None
+        raise TfrigError(
+            f"The NVIDIA driver could not list its GPUs ({error}).", advice="Check them with nvidia-smi."
+        ) from None
     finally:
         pynvml.nvmlShutdown()
+
+
+def has_driver() -> bool:
+    """Whether NVIDIA's driver is installed, working or not."""
+    try:
+        pynvml.nvmlInit()
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        return not isinstance(error, pynvml.NVMLError_LibraryNotFound)
+    return True
+
+
+def gpus_for(requested: str | None) -> list[Gpu]:
+    """``select_gpus`` on this machine."""
+    return select_gpus(requested, os.environ, list_gpus()) if requested and requested.strip() else []
+
+
+def describe_gpus(gpus: Sequence[Gpu]) -> Found:
+    return Found(f"{_label(gpus)}." if gpus else "None: there is no NVIDIA driver. Only --gpus needs one.")
 
 
 def select_gpus(requested: str | None, environ: Mapping[str, str], present: Sequence[Gpu]) -> list[Gpu]:
@@ -45,12 +69,13 @@ def select_gpus(requested: str | None, environ: Mapping[str, str], present: Sequ
         return []
     if not present:
         raise InputError(
-            f"--gpus {requested} needs an NVIDIA GPU, and the driver reports none. "
-            "Check with nvidia-smi, or leave out --gpus."
+            f"--gpus {requested} needs an NVIDIA GPU, and the driver reports none.",
+            advice="Check with nvidia-smi, or leave out --gpus.",
         )
     gpus = _named_gpus("--gpus", requested, present)
     limits = [name for name in ("TFRIG_GPUS", "CUDA_VISIBLE_DEVICES") if name in environ]
-    allowed = [gpu for gpu in present if all(gpu in _limit(name, environ[name], present) for name in limits)]
+    within = [_limit(name, environ, present) for name in limits]
+    allowed = [gpu for gpu in present if all(gpu in limit for limit in within)]
     if requested.strip() == "all" and allowed:
         return allowed
     if refused := [gpu for gpu in gpus if gpu not in allowed]:
@@ -58,22 +83,18 @@ def select_gpus(requested: str | None, environ: Mapping[str, str], present: Sequ
         advice = "choose among those" if allowed else "leave out --gpus"
         raise InputError(
             f"--gpus {requested} asks for {_label(refused)}, but with {settings} "
-            f"{'only ' + _label(allowed) if allowed else 'no GPU'} may be used. "
-            f"Change {' or '.join(limits)}, or {advice}."
+            f"{'only ' + _label(allowed) if allowed else 'no GPU'} may be used.",
+            advice=f"Change {' or '.join(limits)}, or {advice}.",
         )
     return gpus
 
 
-def _limit(variable: str, text: str, present: Sequence[Gpu]) -> list[Gpu]:
+def _limit(variable: str, environ: Mapping[str, str], present: Sequence[Gpu]) -> list[Gpu]:
+    text = environ[variable]
     if variable == "TFRIG_GPUS":
         return [] if text.strip() in ("", "-1") else _named_gpus(variable, text, present)
-    # CUDA's own rule: the list ends at the first entry that names no device, such as -1.
-    visible = []
-    for entry in text.split(","):
-        if (gpu := _find(entry, present)) is None:
-            break
-        visible.append(gpu)
-    return visible
+    visible = visible_uuids([gpu.uuid for gpu in present], environ)
+    return [gpu for gpu in present if gpu.uuid in visible]
 
 
 def _named_gpus(source: str, text: str, present: Sequence[Gpu]) -> list[Gpu]:
@@ -83,8 +104,8 @@ def _named_gpus(source: str, text: str, present: Sequence[Gpu]) -> list[Gpu]:
     for entry in text.split(","):
         if (gpu := _find(entry, present)) is None:
             raise InputError(
-                f"{source} names {entry.strip()!r}, which identifies none of this machine's GPUs: "
-                f"{_label(present)}. Write all, or indexes or UUIDs from nvidia-smi -L with commas between."
+                f"{source} names {entry.strip()!r}, which identifies none of this machine's GPUs: {_label(present)}.",
+                advice="Write all, or indexes or UUIDs from nvidia-smi -L with commas between.",
             )
         gpus.append(gpu)
     return list(dict.fromkeys(gpus))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tfrig.common.cpuset import parse_cpus
 from tfrig.common.errors import InputError, check_range
+from tfrig.host.checks import Found
 
 #: What a node or the trainer needs to train the built-in models, with a little room.
 NODE_MEMORY_BYTES = 450 << 20
@@ -45,11 +46,13 @@ def replica_count(
     return len(present) if present and scaled_by_hand else len(started)
 
 
-def check_memory(workers: int, ps: int, memory_bytes: int) -> None:
+def check_memory(workers: int, ps: int, memory_bytes: int) -> Found:
     needed = (workers + ps + 1) * NODE_MEMORY_BYTES
+    text = (
+        f"{workers} workers, {ps} ps and the trainer need about {needed / 2**30:.1f} GiB at "
+        f"{NODE_MEMORY_BYTES >> 20} MiB each, and there is {memory_bytes / 2**30:.1f} GiB of memory."
+    )
     if needed > memory_bytes:
-        raise InputError(
-            f"{workers} workers, {ps} ps and the trainer need about {needed / 2**30:.1f} GiB at "
-            f"{NODE_MEMORY_BYTES >> 20} MiB each, and there is {memory_bytes / 2**30:.1f} GiB of memory. "
-            f"Use at most {max(0, memory_bytes // NODE_MEMORY_BYTES - 1)} nodes, or give the engine more."
-        )
+        most = max(0, memory_bytes // NODE_MEMORY_BYTES - 1)
+        raise InputError(text, advice=f"Use at most {most} nodes, or give the engine more.")
+    return Found(text)

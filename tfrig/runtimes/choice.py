@@ -16,32 +16,32 @@ from tfrig.runtimes.contract import WITHOUT_DOCKER, Runtime
 def runtime_for_run(project: Project, file: Path) -> Runtime:
     """``auto`` is Docker where that can be used, and local processes otherwise."""
     try:
-        runtime = _open(_requested() or "docker", project, file)
+        runtime = open_named(requested_runtime() or "docker", project, file)
         runtime.check()
         return runtime
     except Unavailable as reason:
-        if _requested():
+        if requested_runtime():
             raise
         say(f"Running the nodes as local processes. {reason}")
-        return _open("local", project, file)
+        return open_named("local", project, file)
 
 
 def runtime_for_cluster(project: Project, file: Path) -> Runtime:
     """For the commands on nodes that stay up."""
     try:
-        return _open(_requested() or "docker", project, file)
+        return open_named(requested_runtime() or "docker", project, file)
     except Unavailable as reason:
-        if _requested():
+        if requested_runtime():
             raise
         raise Unavailable(f"This command needs Docker. {reason} {WITHOUT_DOCKER}") from None
 
 
-def _requested() -> str | None:
+def requested_runtime() -> str | None:
     name = os.environ.get("TFRIG_RUNTIME")
     return None if name in ("", "auto") else name
 
 
-def _open(name: str, project: Project, file: Path) -> Runtime:
+def open_named(name: str, project: Project, file: Path) -> Runtime:
     folders = [module.name for module in pkgutil.iter_modules(runtimes.__path__) if module.ispkg]
 
     def opener(folder: str) -> Callable[[Project, Path], Runtime] | None:

@@ -10,6 +10,7 @@ from tfrig.common.errors import InputError, TfrigError
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import Nodes
 from tfrig.common.record import Role
+from tfrig.host.checks import Checks
 from tfrig.plan.needs import Needs
 from tfrig.plan.shape import Shape
 from tfrig.runtimes.trainer import Trainer
@@ -45,6 +46,10 @@ class Runtime(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Raise Unavailable if this machine lacks what a run needs."""
+
+    def checks(self, shape: Shape) -> Checks:
+        """Those that starting nodes of this shape makes, for `tfrig doctor` to make them all."""
+        return {}
 
     def up(self, shape: Shape) -> None:
         raise self._no_lasting_nodes()

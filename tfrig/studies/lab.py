@@ -22,11 +22,12 @@ from tfrig.api.scratch import Scratch
 from tfrig.common.errors import InputError, TfrigError
 from tfrig.common.folder import RunFolder
 from tfrig.common.record import Result
+from tfrig.host.checks import require
 from tfrig.host.console import say
 from tfrig.host.paths import ASSETS
 from tfrig.report.summary import comparison, findings_text
 from tfrig.runs.explain import Explained, explain, write_report
-from tfrig.runtimes.local.isolation import UNSHARE, choose_isolation
+from tfrig.runtimes.local.isolation import UNSHARE, can_isolate, check_isolation
 from tfrig.runtimes.local.python import tensorflow_environment
 from tfrig.runtimes.local.supervisor import raise_loopback
 from tfrig.studies.study import Study
@@ -85,7 +86,8 @@ def _must_move_to_namespace(lab: Lab) -> bool:
     # Both are cached now, while there is a network to fetch them from.
     os.environ.update(tensorflow_environment())
     _ = lab.mnist
-    return choose_isolation()
+    require({"network": check_isolation})
+    return can_isolate()
 
 
 def _conduct(experiment: Callable[[Lab], Generator[tuple[str, Run], None, str | None]], lab: Lab) -> LabResult:

@@ -12,7 +12,7 @@ from tfrig.common.folder import RunFolder
 from tfrig.common.job import Job, Training
 from tfrig.common.protocol import ONEDNN, TENSORFLOW_ENVIRONMENT
 from tfrig.common.versions import installed_versions
-from tfrig_ps.child import adopt_orphans, thread_environment
+from tfrig_ps.child import adopt_orphans, allow_open_files, thread_environment
 from tfrig_trainer.nodes.directory import NodeDirectory
 from tfrig_trainer.nodes.loss import describe_error
 from tfrig_trainer.nodes.servers import Servers
@@ -42,6 +42,7 @@ def main() -> None:
     folder = RunFolder(Path(sys.argv[1]))
     job = Job.model_validate_json(folder.job.read_bytes())
     os.environ.update(TENSORFLOW_ENVIRONMENT | dict(os.environ))
+    allow_open_files()
     channel = Channel(folder.log(job.nodes.trainer_name))
     result = job.result
     result.versions |= installed_versions()

@@ -8,9 +8,15 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from docker.utils import version_lt
+
 from tfrig.common.errors import TfrigError, Unavailable
+from tfrig.host.checks import Found
 
 TIMEOUT_SECONDS = 600
+OLDEST_VERSION = (1, 28)
+COMPOSE_1_API_VERSION = "1.38"  # which Engine 29 no longer serves
+_INSTALL = "Install Docker's Compose plugin."
 
 
 @functools.cache
@@ -21,7 +27,34 @@ def compose_program() -> tuple[str, ...]:
             return ("docker", "compose")
     if shutil.which("docker-compose"):
         return ("docker-compose",)
-    raise Unavailable("Neither `docker compose` nor `docker-compose` is installed. Install Docker's Compose plugin.")
+    raise Unavailable("Neither `docker compose` nor `docker-compose` is installed.", advice=_INSTALL)
+
+
+@functools.cache
+def _version_of(program: tuple[str, ...]) -> tuple[int, ...]:
+    try:
+        asked = subprocess.run([*program, "version", "--short"], capture_output=True, text=True, timeout=60)
+        answer = asked.stdout if asked.returncode == 0 else asked.stderr
+    except (OSError, subprocess.TimeoutExpired) as error:
+        answer = str(error)
+    if not (found := re.match(r"v?(\d+)\.(\d+)\.(\d+)", answer)):
+        last_line = answer.strip().rpartition("\n")[2]
+        raise Unavailable(f"`{' '.join(program)} version` gave no version, but: {last_line}", advice=_INSTALL)
+    return tuple(map(int, found.groups()))
+
+
+def compose_version() -> tuple[int, ...]:
+    return _version_of(compose_program())
+
+
+def check_compose(oldest_api_version: str) -> Found:
+    """The argument is the engine's."""
+    text = f"`{' '.join(compose_program())}` {'.'.join(map(str, compose_version()))}."
+    if compose_version() < OLDEST_VERSION:
+        raise Unavailable(f"{text} It is too old for the Compose file's profiles.", advice=_INSTALL)
+    if compose_version() < (2,) and version_lt(COMPOSE_1_API_VERSION, oldest_api_version):
+        raise Unavailable(f"{text} It is too old for this engine.", advice=_INSTALL)
+    return Found(text)
 
 
 @dataclass(frozen=True)
@@ -66,5 +99,6 @@ class Compose:
         return [*compose_program(), "-p", self.project, *files, *arguments]
 
     def environment(self) -> dict[str, str]:
-        # A profile from the user's shell would have `up` create the trainer too.
-        return os.environ | self.variables | {"COMPOSE_HTTP_TIMEOUT": str(TIMEOUT_SECONDS), "COMPOSE_PROFILES": ""}
+        # A profile from the user's shell would have `up` create the trainer too, and a platform look for other images.
+        fixed = {"COMPOSE_HTTP_TIMEOUT": str(TIMEOUT_SECONDS), "COMPOSE_PROFILES": "", "DOCKER_DEFAULT_PLATFORM": ""}
+        return os.environ | self.variables | fixed

@@ -92,9 +92,14 @@ def ask_agents(client: docker.DockerClient, containers: Sequence[Container]) -> 
 def await_healthy(client: docker.DockerClient, project: str, ids: set[str]) -> None:
     timeout_seconds = HEALTHY_SECONDS + HEALTHY_SECONDS_PER_NODE * len(ids)
     deadline = time.monotonic() + timeout_seconds
-    while waiting := [
-        c for c in list_containers(client, project) if c.id in ids and c.health not in ("healthy", "running")
-    ]:
+
+    def unready() -> list[Container]:
+        waiting = [c for c in list_containers(client, project) if c.id in ids and c.health != "healthy"]
+        # Where the engine reports no health, as when a Compose file turns the check off, the agent is asked.
+        answering = ask_agents(client, [container for container in waiting if container.health == "running"])
+        return [container for container in waiting if container.name not in answering]
+
+    while waiting := unready():
         if ended := [container for container in waiting if container.state != "running"]:
             raise TfrigError(_diagnosis(client, ended[0], "stopped while starting"))
         if time.monotonic() > deadline:

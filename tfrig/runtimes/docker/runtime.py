@@ -9,9 +9,11 @@ from tfrig.common.errors import TfrigError
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import Nodes
 from tfrig.common.protocol import GRPC_PORT
+from tfrig.host.checks import Checks
 from tfrig.host.project import Project
 from tfrig.images.base import find_base
 from tfrig.images.engine import ENGINE_ERRORS, connect, explanation
+from tfrig.plan.compose_file import read_compose_file
 from tfrig.plan.needs import Mount, Needs
 from tfrig.plan.shape import Shape
 from tfrig.runtimes.contract import NodeStatus, Prepared, Runtime
@@ -31,7 +33,7 @@ def _naming_the_engine() -> Iterator[None]:
     try:
         yield
     except ENGINE_ERRORS as error:
-        raise TfrigError(f"The Docker engine failed: {explanation(error)}. Check `docker info`.") from error
+        raise TfrigError(f"The Docker engine failed: {explanation(error)}.", advice="Check `docker info`.") from error
 
 
 class DockerRuntime(Runtime):
@@ -42,8 +44,14 @@ class DockerRuntime(Runtime):
 
     @_naming_the_engine()
     def check(self) -> None:
+        self._stack.machine.check_engine()
         compose_program()
         find_base(self._stack.client)
+
+    def checks(self, shape: Shape) -> Checks:
+        file = read_compose_file(self._stack.file)
+        checks = self._stack.machine.checks(*file.counts(shape), shape.cpus or file.cpuset, shape.gpus, pull=False)
+        return {name: _naming_the_engine()(check) for name, check in checks.items()}
 
     @_naming_the_engine()
     def up(self, shape: Shape) -> None:

@@ -7,27 +7,28 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import docker
+from docker.utils import version_lt
 from pydantic import BaseModel
 
 from tfrig.common.cpuset import format_cpus
 from tfrig.common.errors import InputError, TfrigError
 from tfrig.common.folder import write_json
+from tfrig.host.checks import require
 from tfrig.host.console import say
 from tfrig.host.project import Project
-from tfrig.images.base import find_base
 from tfrig.images.build import ensure_images, with_requirements
 from tfrig.plan.compose_file import PACKAGED, ComposeFile, read_compose_file
-from tfrig.plan.cpus import CpuPlan, allowed_cpus, describe_sharing, plan_cpus
-from tfrig.plan.gpus import list_gpus, select_gpus
-from tfrig.plan.shape import Shape, check_memory, replica_count
-from tfrig.runtimes.docker import machine
-from tfrig.runtimes.docker.additions import Additions
-from tfrig.runtimes.docker.compose import Compose, compose_program
+from tfrig.plan.cpus import CpuPlan, describe_sharing, plan_cpus
+from tfrig.plan.gpus import gpus_for
+from tfrig.plan.shape import Shape, replica_count
+from tfrig.runtimes.docker.additions import GPU_IDS, Additions, write_gpu_overrides
+from tfrig.runtimes.docker.compose import Compose, compose_version
+from tfrig.runtimes.docker.machine import Machine
 from tfrig.runtimes.docker.nodes import PROJECT_LABEL, Container, ask_agents, await_healthy, list_containers, pin
 
+HASH_LABEL = "com.docker.compose.config-hash"
 ROLES = ("ps", "worker")
 #: How long `down` lets a trainer save its run.
 TRAINER_STOP_SECONDS = 30
@@ -51,6 +52,7 @@ class State(BaseModel):
 class Stack:
     def __init__(self, client: docker.DockerClient, project: Project, file: Path) -> None:
         self.client = client
+        self.machine = Machine(client)
         self.project = project
         self.file = file
 
@@ -74,24 +76,27 @@ class Stack:
 
     def up(self, shape: Shape, *, during_run: bool, additions: Additions | None = None) -> None:
         """Make the cluster match ``shape`` and the Compose file. During a run, nothing is built or recreated."""
-        compose_program()
         with self.project.changing():
-            file, nodes, info = read_compose_file(self.file), self.nodes(), self.client.info()
+            file, nodes = read_compose_file(self.file), self.nodes()
             was_down = not nodes
             before = State() if was_down else self.state()
             during_run = during_run and bool(before.variables)
             counts = self._counts(shape, file, before, nodes, during_run)
-            check_memory(counts["worker"], counts["ps"], info["MemTotal"])
             cpus = shape.cpus or (file.cpuset if file.cpuset != before.cpuset else before.cpus)
             state = State(scales=file.scales, cpuset=file.cpuset, cpus=cpus, gpus=shape.gpus or before.gpus)
+            checks = self.machine.checks(counts["worker"], counts["ps"], cpus, state.gpus, pull=True)
+            if during_run:
+                checks = {"memory": checks["memory"]}
+            elif not was_down:
+                del checks["compose"]  # it made these nodes, and Compose 1 takes half a second to give its version
+            require(checks, warn=was_down or state.gpus != before.gpus)
+            pool = self.machine.cpu_pool(cpus)
             if during_run:
                 self._refuse_changes_during_run(before, state, counts)
                 state.additions, state.files, state.variables = before.additions, before.files, dict(before.variables)
             else:
                 state.additions = additions or before.additions.if_still_there()
-                state.files, state.variables = self._configure(file, state, info)
-            topology = machine.engine_topology(self.client, info, state.variables["TFRIG_NODE_IMAGE"])
-            pool = allowed_cpus(topology, cpus, os.environ.get("TFRIG_CPUSET"))
+                state.files, state.variables = self._configure(file, state)
             plan = plan_cpus(pool, counts["worker"], counts["ps"])
             state.variables["TFRIG_CPUS"] = format_cpus(cpu.id for cpu in pool)
             state.variables["TFRIG_TRAINER_CPUS"] = format_cpus(plan.trainer)
@@ -106,12 +111,19 @@ class Stack:
             if was_down and not self.project.is_scratch:
                 say(f"Starting the cluster {self.project.name}. It stays up until `tfrig down` or `make down`.")
             try:
-                if _fingerprint(compose, counts, nodes) != before.fingerprint:
-                    nodes = self._create(compose, counts, nodes, during_run)
-                state.numbers = {role: [node.number for node in nodes if node.role == role] for role in ROLES}
-                state.fingerprint = "" if during_run else _fingerprint(compose, counts, nodes)
-                write_json(self.project.state / "cluster.json", state)
-                self._pin_and_start(plan)
+                for _ in range(2):  # once more for nodes that have lost their GPUs, which pinning too can cause
+                    if _fingerprint(compose, counts, nodes) != before.fingerprint:
+                        nodes = self._create(compose, counts, nodes, during_run)
+                    state.numbers = {role: [node.number for node in nodes if node.role == role] for role in ROLES}
+                    state.fingerprint = "" if during_run else _fingerprint(compose, counts, nodes)
+                    write_json(self.project.state / "cluster.json", state)
+                    changed = self._pin_and_start(plan)
+                    if not self._remove_those_without_gpus(has_gpus=bool(state.gpus)):
+                        break
+                    nodes = self.nodes()
+                else:
+                    raise TfrigError("New workers lost their GPUs at once. Check the driver with nvidia-smi.")
+                self._await_nodes(plan, verify_pins=changed)
             except BaseException:
                 if was_down:
                     self._remove_all()  # a first start that fails leaves nothing behind
@@ -153,22 +165,19 @@ class Stack:
                 "Stop it with Ctrl-C, then pass the new --ps or --gpus to `tfrig train --resume latest`."
             )
 
-    def _configure(
-        self, file: ComposeFile, state: State, info: dict[str, Any]
-    ) -> tuple[tuple[Path, ...], dict[str, str]]:
+    def _configure(self, file: ComposeFile, state: State) -> tuple[tuple[Path, ...], dict[str, str]]:
         """The Compose files and their variables, with the images built."""
         files: tuple[Path, ...] = (file.path,)
-        uid, gid = machine.container_user(info, os.getuid(), os.getgid())
+        uid, gid = self.machine.container_user(os.getuid(), os.getgid())
         variables = {"TFRIG_OWNER": str(os.getuid()), "TFRIG_USER": f"{uid}:{gid}"}
         if state.gpus:
-            gpus = select_gpus(state.gpus, os.environ, list_gpus())
-            machine.check_gpu_support(self.client, find_base(self.client), gpus)
-            override = file.path.with_name("compose.gpu.yaml")
-            files += (override if override.exists() else PACKAGED.with_name(override.name),)
-            variables["TFRIG_GPU_IDS"] = ",".join(gpu.uuid for gpu in gpus)
+            variables[GPU_IDS] = ",".join(gpu.uuid for gpu in gpus_for(state.gpus))
+            own = file.path.with_name("compose.gpu.yaml")
+            template = own if own.exists() else PACKAGED.with_name(own.name)
+            files += write_gpu_overrides(self.project.state, self.machine, template, variables[GPU_IDS])
         images = ensure_images(self.client, cuda=bool(state.gpus))
         if state.additions.mounts:
-            files += (state.additions.write_override(self.project.state),)
+            files += (state.additions.write_override(self.project.state, self.machine),)
         if state.additions.requirements:
             images = with_requirements(self.client, images, state.additions.requirements, cuda=bool(state.gpus))
         return files, variables | {"TFRIG_NODE_IMAGE": images.node, "TFRIG_TRAINER_IMAGE": images.trainer}
@@ -177,6 +186,8 @@ class Stack:
         self, compose: Compose, counts: dict[str, int], old: Sequence[Container], during_run: bool
     ) -> list[Container]:
         """Containers are created stopped, so that each is pinned before its first instruction."""
+        if old and not during_run:
+            self._remove_what_compose_1_cannot_recreate(compose, old)
         scales = [word for role in ROLES for word in ("--scale", f"{role}={counts[role]}")]
         compose.run("up", "--no-start", "--no-build", *(["--no-recreate"] if during_run else []), *scales, *ROLES)
         nodes = self.nodes()
@@ -185,10 +196,22 @@ class Stack:
             say(f"Recreated {', '.join(recreated)}: their image, mounts or settings changed.")
         return nodes
 
-    def _pin_and_start(self, plan: CpuPlan) -> None:
-        containers = self.containers()
+    def _remove_what_compose_1_cannot_recreate(self, compose: Compose, nodes: Sequence[Container]) -> None:
+        """To recreate a container, it reads a field of the image that Engine 26 leaves out."""
+        if version_lt(self.client.api.api_version, "1.44") or compose_version() >= (2,):
+            return
+        current = compose.run("config", "--hash", ",".join(ROLES)).split()
+        for node in nodes:
+            if self.client.api.inspect_container(node.id)["Config"]["Labels"].get(HASH_LABEL) not in current:
+                self.remove(node)
+
+    def _planned(self, plan: CpuPlan) -> dict[Container, list[int]]:
         sets = {"ps": iter(plan.ps), "worker": iter(plan.workers)}
-        planned = {c: plan.trainer if c.role == "trainer" else next(sets[c.role], plan.trainer) for c in containers}
+        return {c: plan.trainer if c.role == "trainer" else next(sets[c.role], plan.trainer) for c in self.containers()}
+
+    def _pin_and_start(self, plan: CpuPlan) -> bool:
+        """Returns whether that changed any node."""
+        planned = self._planned(plan)
 
         def settle(container: Container) -> bool:
             if container.role == "trainer":
@@ -202,17 +225,34 @@ class Stack:
             return changed
 
         with ThreadPoolExecutor(4) as pool:
-            changed = [c for c, change in zip(containers, pool.map(settle, containers), strict=True) if change]
+            return any(list(pool.map(settle, planned)))
+
+    def _remove_those_without_gpus(self, has_gpus: bool) -> bool:
+        """Returns whether there were any. A health check shows the loss only after ten seconds."""
+        doubtful = [
+            node for node in self.nodes() if node.health == "unhealthy" or (has_gpus and node.health == "healthy")
+        ]
+        agents = ask_agents(self.client, doubtful)
+        lost = [node for node in doubtful if node.name in agents and agents[node.name].gpus_lost]
+        for node in lost:
+            say(
+                f"{node.name} has lost its GPU, as containers can at a `systemctl daemon-reload` or a change of their "
+                "CPUs, so it is recreated. See `nvidia-ctk system create-dev-char-symlinks` for a lasting cure."
+            )
+            self.remove(node)
+        return bool(lost)
+
+    def _await_nodes(self, plan: CpuPlan, verify_pins: bool) -> None:
         nodes = [node for node in self.nodes() if node.health not in ("paused", "disconnected")]
         await_healthy(self.client, self.project.name, {node.id for node in nodes})
         for node in self.nodes():
             if node.health in ("paused", "disconnected"):
                 say(f"{node.name} is {node.health}. `tfrig fault clear {node.name}` brings it back.")
-        if not changed:
+        if not verify_pins:
             return
         reports = ask_agents(self.client, nodes)
-        wanted = {container.name: cpus for container, cpus in planned.items()}
-        if unpinned := [name for name, report in reports.items() if report.cpus != wanted[name]]:
+        wanted = {container.name: cpus for container, cpus in self._planned(plan).items()}
+        if unpinned := [name for name, report in reports.items() if report.cpus != wanted.get(name)]:
             say(
                 f"Not pinned: the engine did not apply the CPU sets of {', '.join(unpinned)}. "
                 "A rootless engine needs the cpuset controller delegated to it."

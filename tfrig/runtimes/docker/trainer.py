@@ -12,11 +12,10 @@ import docker
 
 from tfrig.common.errors import TfrigError
 from tfrig.common.folder import RunFolder
-from tfrig.images.engine import ENGINE_ERRORS
+from tfrig.images.engine import ENGINE_ERRORS, UNPRIVILEGED_UID
 from tfrig.plan.needs import Mount
 from tfrig.runs.folders import add_note
-from tfrig.runtimes.docker.additions import write_trainer_override
-from tfrig.runtimes.docker.machine import UNPRIVILEGED_UID
+from tfrig.runtimes.docker.additions import GPU_IDS, write_trainer_override
 from tfrig.runtimes.docker.nodes import out_of_memory
 from tfrig.runtimes.docker.stack import TRAINER_STOP_SECONDS, Stack
 from tfrig.runtimes.trainer import KILLED, Trainer
@@ -37,9 +36,10 @@ class TrainerContainer(Trainer):
         compose, inside = stack.compose(), f"{RUNS}/{folder.path.name}"
         override = write_trainer_override(
             stack.project.state,
+            stack.machine,
             [*mounts, Mount(folder.path, inside, read_only=False)],
             cpus=compose.variables["TFRIG_CPUS"] if has_whole_machine else None,
-            gpus=compose.variables.get("TFRIG_GPU_IDS") if has_whole_machine else None,
+            gpus=compose.variables.get(GPU_IDS) if has_whole_machine else None,
         )
         compose = replace(compose, files=(*compose.files, override))
         # Without --rm, so that the container can be asked why it ended.

@@ -5,24 +5,21 @@ import shutil
 import subprocess
 
 from tfrig.common.errors import TfrigError
-from tfrig.host.console import say
+from tfrig.host.checks import Found
 
 #: A user namespace, in which the caller may have a network of their own with nothing but loopback.
 UNSHARE = ["unshare", "--user", "--map-root-user", "--net"]
 
 
-def choose_isolation() -> bool:
-    """Whether local servers get a network of their own. Without one, they run only at the user's explicit wish."""
+def check_isolation() -> Found:
+    """Without a network of their own, local servers run only at the user's explicit wish."""
     if can_isolate():
-        return True
+        return Found("Local processes get a private one.")
+    text = "This system allows no private network for local processes"
     exposure = "anyone who can reach this machine could run code on its TensorFlow servers"
     if os.environ.get("TFRIG_RUNTIME") != "local":
-        raise TfrigError(
-            f"This system allows no private network for local processes, so {exposure}. "
-            "To accept that, set TFRIG_RUNTIME=local."
-        )
-    say(f"Warning: this system allows no private network. While this command lasts, {exposure}.")
-    return False
+        raise TfrigError(f"{text}, so {exposure}.", advice="To accept that, set TFRIG_RUNTIME=local.")
+    return Found(f"{text}.", f"While a run lasts, {exposure}.")
 
 
 def can_isolate() -> bool:

@@ -16,18 +16,19 @@ from tfrig.common.folder import RunFolder
 from tfrig.common.job import Address, Nodes
 from tfrig.common.protocol import AGENT_PORT_OFFSET
 from tfrig.common.record import Role
-from tfrig.common.topology import read_topology
+from tfrig.common.topology import Cpu, read_topology
+from tfrig.host.checks import Checks, require
 from tfrig.host.console import say
 from tfrig.host.project import Project
 from tfrig.plan.compose_file import read_compose_file
-from tfrig.plan.cpus import allowed_cpus, describe_sharing, plan_cpus
-from tfrig.plan.gpus import list_gpus, select_gpus
+from tfrig.plan.cpus import allowed_cpus, describe_pool, describe_sharing, plan_cpus
+from tfrig.plan.gpus import describe_gpus, gpus_for
 from tfrig.plan.needs import Needs
 from tfrig.plan.shape import Shape, check_memory
 from tfrig.runtimes.contract import Prepared, Runtime
 from tfrig.runtimes.local import supervisor
-from tfrig.runtimes.local.isolation import UNSHARE, choose_isolation
-from tfrig.runtimes.local.python import tensorflow_environment
+from tfrig.runtimes.local.isolation import UNSHARE, can_isolate, check_isolation
+from tfrig.runtimes.local.python import tensorflow_checks, tensorflow_environment
 from tfrig.runtimes.local.supervisor import Process, Supervision
 from tfrig.runtimes.trainer import Trainer
 
@@ -59,6 +60,10 @@ def trainer_alone(folder: RunFolder, cpus: list[int], gpus: str) -> Supervision:
     return Supervision(host_pid=os.getpid(), trainer=trainer)
 
 
+def cpu_pool(requested: str | None) -> list[Cpu]:
+    return allowed_cpus(read_topology(), requested, os.environ.get("TFRIG_CPUSET"))
+
+
 class LocalRuntime(Runtime):
     name = "local"
 
@@ -66,19 +71,30 @@ class LocalRuntime(Runtime):
         self._project = project
         self._compose_file = compose_file
 
+    def checks(self, shape: Shape) -> Checks:
+        return self._own_checks(shape) | tensorflow_checks(cuda=bool(shape.gpus))
+
+    def _own_checks(self, shape: Shape) -> Checks:
+        file = read_compose_file(self._compose_file)
+        workers, ps = file.counts(shape)
+        return {
+            "memory": lambda: check_memory(workers, ps, psutil.virtual_memory().total),
+            "cpus": lambda: describe_pool(cpu_pool(shape.cpus or file.cpuset), workers),
+            "gpus": lambda: describe_gpus(gpus_for(shape.gpus)),
+            "network": check_isolation,
+        }
+
     def prepare(self, shape: Shape, needs: Needs, folder: RunFolder) -> Prepared:
         if moved := [mount for mount in needs.volumes if Path(mount.target).resolve() != mount.source]:
             raise InputError(
                 f"Showing {moved[0].source} as {moved[0].target} needs Docker. "
                 "Local processes see this machine's files where they are, so use that path."
             )
+        require(self._own_checks(shape))
         file = read_compose_file(self._compose_file)
-        workers, ps = shape.workers or file.scales["worker"], file.scales["ps"] if shape.ps is None else shape.ps
-        check_memory(workers, ps, psutil.virtual_memory().total)
-        pool = allowed_cpus(read_topology(), shape.cpus or file.cpuset, os.environ.get("TFRIG_CPUSET"))
+        (workers, ps), pool = file.counts(shape), cpu_pool(shape.cpus or file.cpuset)
         plan = plan_cpus(pool, workers, ps)
-        gpus = ",".join(gpu.uuid for gpu in select_gpus(shape.gpus, os.environ, list_gpus())) if shape.gpus else ""
-        in_namespace = choose_isolation()
+        gpus = ",".join(gpu.uuid for gpu in gpus_for(shape.gpus))
         environment = tensorflow_environment(cuda=bool(gpus), requirements=needs.requirements)
 
         nodes = Nodes(trainer_name=f"{self._project.name}-trainer", workers=0, ps=0, gpus=bool(gpus))
@@ -97,7 +113,7 @@ class LocalRuntime(Runtime):
             names = [address.name for address in nodes.addresses if address.role == "worker"]
             if sharing := describe_sharing(dict(zip(names, plan.workers, strict=True))):
                 say(f"Workers share cores: {sharing}")
-        processes.in_namespace, log = in_namespace, folder.log(nodes.trainer_name)
+        processes.in_namespace, log = can_isolate(), folder.log(nodes.trainer_name)
         return Prepared(
             nodes, str(needs.code) if needs.code else None, lambda: TrainerProcess(processes, environment, log)
         )

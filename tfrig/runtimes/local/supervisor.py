@@ -1,7 +1,6 @@
 """The parent of one run's processes. It ends them all when the trainer ends or the host command dies."""
 
 import ctypes
-import fcntl
 import os
 import socket
 import struct
@@ -54,6 +53,8 @@ def supervise(plan: Supervision) -> int:
 
 def raise_loopback() -> None:
     """A new network namespace starts with its loopback down."""
+    import fcntl  # here, so that Windows, which lacks it, gets as far as being told about WSL2
+
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 

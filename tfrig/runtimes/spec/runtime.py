@@ -1,19 +1,15 @@
 """A run on nodes that someone has started already, with the trainer as a local process."""
 
-import os
-
 from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import Nodes
 from tfrig.common.spec import ClusterSpec
-from tfrig.common.topology import read_topology
 from tfrig.host.console import say
-from tfrig.plan.cpus import allowed_cpus
 from tfrig.plan.needs import Needs
 from tfrig.plan.shape import Shape
 from tfrig.runtimes.contract import Prepared, Runtime
 from tfrig.runtimes.local.python import tensorflow_environment
-from tfrig.runtimes.local.runtime import TrainerProcess, trainer_alone
+from tfrig.runtimes.local.runtime import TrainerProcess, cpu_pool, trainer_alone
 
 
 class SpecRuntime(Runtime):
@@ -27,7 +23,7 @@ class SpecRuntime(Runtime):
     def prepare(self, shape: Shape, needs: Needs, folder: RunFolder) -> Prepared:
         if shape != Shape(cpus=shape.cpus):
             raise InputError("--cluster-spec says what the nodes are. Leave out --workers, --ps and --gpus.")
-        processes = trainer_alone(folder, allowed_here(shape.cpus), gpus="")
+        processes = trainer_alone(folder, [cpu.id for cpu in cpu_pool(shape.cpus)], gpus="")
         environment, jobs, log = tensorflow_environment(), self._spec.jobs, folder.log("trainer")
         nodes = Nodes(trainer_name="trainer", workers=len(jobs["worker"]), ps=len(jobs.get("ps", ())), spec=jobs)
         if "chief" in jobs:
@@ -36,7 +32,3 @@ class SpecRuntime(Runtime):
         return Prepared(
             nodes, str(needs.code) if needs.code else None, lambda: TrainerProcess(processes, environment, log)
         )
-
-
-def allowed_here(requested: str | None) -> list[int]:
-    return [cpu.id for cpu in allowed_cpus(read_topology(), requested, os.environ.get("TFRIG_CPUSET"))]

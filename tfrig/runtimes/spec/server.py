@@ -10,8 +10,7 @@ from tfrig.common.protocol import AGENT_PORT_OFFSET
 from tfrig.host.console import say
 from tfrig.plan.spec import plan_server
 from tfrig.runtimes.local.python import tensorflow_environment
-from tfrig.runtimes.local.runtime import RUN_MODULE
-from tfrig.runtimes.spec.runtime import allowed_here
+from tfrig.runtimes.local.runtime import RUN_MODULE, cpu_pool
 
 
 def serve(spec_argument: str | None, job: str | None, index: str | None) -> NoReturn:
@@ -27,7 +26,7 @@ def serve(spec_argument: str | None, job: str | None, index: str | None) -> NoRe
             ) from None
     environment = os.environ | tensorflow_environment()
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, allowed_here(None))
+        os.sched_setaffinity(0, [cpu.id for cpu in cpu_pool(None)])
     say(
         f"Warning: anyone who reaches port {port} or {port + AGENT_PORT_OFFSET} of this machine can run code as "
         "this user. Use a network that you trust."

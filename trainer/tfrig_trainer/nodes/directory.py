@@ -14,7 +14,7 @@ from tfrig.common.protocol import AGENT_PORT_OFFSET, GRPC_PORT, LEASE_SECONDS
 from tfrig.common.record import Role, name_order
 from tfrig_ps.agent import Agent, visible_gpus
 from tfrig_ps.api import AgentServer
-from tfrig_ps.cgroup import Cgroup
+from tfrig_ps.cgroup import own_cgroup
 from tfrig_ps.sampler import Sampler
 from tfrig_trainer.nodes.client import AgentClient, Leased, NodeClient, Unreachable, ask, dial
 from tfrig_trainer.record.recorder import Recorder
@@ -33,7 +33,7 @@ class NodeDirectory:
         self._clients: dict[tuple[str, int], NodeClient | None] = {}  # None while it is being contacted
         self._refusal: TfrigError | None = None
         self._closed = False
-        self.own_sampler = Sampler(Cgroup() if nodes.trainer_in_container else None)
+        self.own_sampler = Sampler(own_cgroup() if nodes.trainer_in_container else None)
         self.own = self._start_own_agent()
 
     def _begin_search(self) -> None:

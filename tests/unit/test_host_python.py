@@ -1,0 +1,70 @@
+"""Which Pythons and TensorFlows of the host are used, and what is said of the others."""
+
+import platform
+import re
+import sys
+
+import pytest
+
+from tfrig.common.errors import TfrigError
+from tfrig.common.versions import installed_versions
+from tfrig.images.requirements import locked_versions
+from tfrig.images.wheels import lock_file, locked_for
+from tfrig.runtimes.local import python
+
+
+@pytest.fixture(autouse=True)
+def locked_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(python, "_locked_tensorflow", lambda cuda: "/locked")
+    monkeypatch.setattr(python, "INSTALL_BYTES", {False: 0, True: 0})
+
+
+def site(folder, *distributions):
+    for name, version in map(str.split, distributions):
+        (info := folder / f"{name.replace('-', '_')}-{version}.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("installed", "locked", "advice"),
+    [
+        (["tensorflow 2.22.1", "keras 3.17.0"], False, None),
+        (["tensorflow-cpu 2.22.0rc1", "keras 3.16.0"], False, None),
+        ([], True, None),
+        (["tensorflow 2.15.1", "keras 2.15.0"], True, "install tensorflow==2.22.*"),
+        (["tensorflow-cpu 2.23.0", "keras 3.16.0"], True, "install tensorflow==2.22.*"),
+        (["tensorflow 2.22.0", "keras 3.12.0"], True, "install keras~=3.16"),
+    ],
+)
+def test_only_the_locked_release_of_tensorflow_is_taken(tmp_path, monkeypatch, capsys, installed, locked, advice):
+    with monkeypatch.context() as patch:
+        patch.setattr(python, "source_packages", dict)
+        patch.setattr(sys, "path", [site(tmp_path / "site", *installed)])
+        assert python.tensorflow_environment()["PYTHONPATH"].startswith("/locked") == locked
+    said = capsys.readouterr().err
+    assert (f"{installed[0].split()[1]} is not used" in said and advice in said) if advice else not said
+
+
+def test_the_version_reported_is_that_of_the_tensorflow_that_is_imported(tmp_path, monkeypatch):
+    folders = [site(tmp_path / "locked", "tensorflow 2.22.0"), site(tmp_path / "own", "tensorflow-cpu 2.15.0")]
+    monkeypatch.setattr(sys, "path", folders)
+    assert installed_versions()["tensorflow"] == "2.22.0"
+
+
+def test_a_python_that_tensorflow_has_no_wheels_for_is_told_which_to_use(monkeypatch):
+    monkeypatch.setattr(platform, "python_version", lambda: "3.15.0")
+    with pytest.raises(TfrigError, match=r"no wheels for CPython 3\.15\.0.*Use Python 3\.11 to 3\.14"):
+        python.tensorflow_environment()
+
+
+@pytest.mark.parametrize(("machine", "cuda"), [("x86_64", False), ("x86_64", True), ("arm64", False)])
+def test_python_3_14_gets_a_later_h5py_and_otherwise_the_same_packages(machine, cuda):
+    old, new = (locked_for(lock_file(machine, cuda=cuda), version) for version in ("3.13.5", "3.14.0"))
+    assert dict(locked_versions(new).items() - locked_versions(old).items()).keys() == {"h5py"}
+    h5py_hashes = set(re.findall(r"sha256:\w+", re.search(r"h5py==.*\n( .*\n)+", old)[0]))
+    assert (
+        new.count("h5py==") == 1
+        and set(re.findall(r"sha256:\w+", old)) - set(re.findall(r"sha256:\w+", new)) == h5py_hashes
+    )

@@ -1,0 +1,49 @@
+"""`tfrig doctor`: every check that starting a cluster makes, with none left out for an earlier failure."""
+
+from pydantic import BaseModel
+
+from tfrig.common.errors import Unavailable
+from tfrig.host.checks import CheckResult, attempt, failure
+from tfrig.host.paths import given
+from tfrig.host.project import Project
+from tfrig.plan.compose_file import find_compose_file
+from tfrig.plan.gpus import has_driver
+from tfrig.plan.shape import Shape
+from tfrig.runtimes.choice import open_named, requested_runtime
+from tfrig.runtimes.local.python import check_python
+
+
+class Diagnosis(BaseModel):
+    ok: bool  # no check failed
+    runtime: str | None  # the one that `train` and `run` would use, or None if they cannot work
+    checks: list[CheckResult]
+
+
+def diagnose(project: str | None, file: str | None) -> Diagnosis:
+    place = Project(project), find_compose_file(given("-f", file))
+    shape = Shape(gpus="all" if has_driver() else None)
+
+    def examine(name: str) -> list[CheckResult]:
+        try:
+            checks = open_named(name, *place).checks(shape)
+        except Unavailable as error:
+            return [failure("engine", error)]
+        # A runtime that does not ask for this Python's TensorFlow works without it, and any works without GPUs.
+        optional = {"gpus", *{"python"} - checks.keys()}
+        results = [attempt(*check) for check in (checks | {"python": check_python}).items()]
+        return [_at_most_a_warning(result) if result.name in optional else result for result in results]
+
+    runtime = requested_runtime() or "docker"
+    shown = deciding = examine(runtime)
+    if not requested_runtime() and (failed := _failed(shown)) and failed[0].name in ("engine", "compose"):
+        runtime, deciding = "local", examine("local")
+        shown = failed[:1] + deciding
+    return Diagnosis(ok=not _failed(shown), runtime=None if _failed(deciding) else runtime, checks=shown)
+
+
+def _failed(results: list[CheckResult]) -> list[CheckResult]:
+    return [result for result in results if result.status == "failed"]
+
+
+def _at_most_a_warning(result: CheckResult) -> CheckResult:
+    return result.model_copy(update={"status": "warning"}) if result.status == "failed" else result

@@ -1,0 +1,56 @@
+"""Which GPUs CUDA_VISIBLE_DEVICES names. CUDA numbers them fastest first, and NVML and nvidia-smi by their slots."""
+
+import ctypes
+import subprocess
+import sys
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+DRIVER_TIMEOUT_SECONDS = 60
+
+
+def visible_uuids(present: Sequence[str], environ: Mapping[str, str]) -> list[str]:
+    """What CUDA would show a process with these variables, out of the UUIDs in NVML's order."""
+    if VARIABLE not in environ:
+        return list(present)
+    entries = [entry.strip().lower() for entry in environ[VARIABLE].split(",")]
+    in_doubt = len(present) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID" and any(map(str.isdigit, entries))
+    # Where the driver cannot be asked, no GPU can be used either, and whatever tries that says so.
+    ordered = (in_doubt and _cuda_order(environ)) or present
+    visible = []
+    for entry in entries:
+        numbered = [gpu for number, gpu in enumerate(ordered) if entry == str(number) and gpu in present]
+        matches = numbered or [gpu for gpu in present if entry.startswith("gpu-") and gpu.lower().startswith(entry)]
+        if len(matches) != 1:
+            break  # CUDA's own rule: the list ends at the first entry that names no device, such as -1
+        visible += matches
+    return visible
+
+
+def _cuda_order(environ: Mapping[str, str]) -> list[str]:
+    """Asked in another process, since one that has started CUDA can neither fork nor change what it sees."""
+    environment = {name: value for name, value in environ.items() if name != VARIABLE}
+    with suppress(subprocess.SubprocessError):
+        command = [sys.executable, "-P", "-S", __file__]
+        asked = subprocess.run(
+            command, env=environment, capture_output=True, timeout=DRIVER_TIMEOUT_SECONDS, check=True
+        )
+        return asked.stdout.decode().split()
+    return []
+
+
+def _print_order() -> None:
+    driver = ctypes.CDLL("libcuda.so.1")
+    count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        sys.exit(1)
+    for number in range(count.value):
+        if driver.cuDeviceGet(ctypes.byref(device), number) or driver.cuDeviceGetUuid(raw, device):
+            sys.exit(1)
+        print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+
+
+if __name__ == "__main__":
+    _print_order()

@@ -1,0 +1,83 @@
+"""Checks of a machine. A command that needs them stops at the first failure, and `tfrig doctor` lists them all."""
+
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from tfrig.common.errors import TfrigError
+from tfrig.host.console import say
+from tfrig.host.text import format_bytes
+
+#: Below this, a few checkpoints of a large model fill the disk.
+LOW_DISK_BYTES = 500 << 20
+
+
+class Found(NamedTuple):
+    """What a check saw. With advice it is a warning. A check that fails raises TfrigError instead."""
+
+    text: str
+    advice: str = ""
+
+
+#: By name, in order.
+Checks = dict[str, Callable[[], Found]]
+
+
+class CheckResult(BaseModel):
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    found: str
+    advice: str | None
+
+
+def require(checks: Checks, *, warn: bool = True) -> None:
+    for check in checks.values():
+        found = check()
+        if found.advice and warn:
+            say(f"Warning: {found.text} {found.advice}")
+
+
+def attempt(name: str, check: Callable[[], Found]) -> CheckResult:
+    try:
+        text, advice = check()
+    except TfrigError as error:
+        return failure(name, error)
+    except OSError as error:
+        return failure(name, TfrigError(f"{error}.", advice="Check its permissions and the free space."))
+    return CheckResult(name=name, status="warning" if advice else "ok", found=text, advice=advice or None)
+
+
+def failure(name: str, error: TfrigError) -> CheckResult:
+    found = str(error).removesuffix(error.advice).strip()
+    return CheckResult(name=name, status="failed", found=found, advice=error.advice or None)
+
+
+def check_system() -> None:
+    if sys.platform in ("win32", "cygwin", "msys"):
+        raise TfrigError(
+            "tfrig does not run on Windows itself.",
+            advice="Install it inside WSL2 (`wsl --install`), and turn on Docker Desktop's WSL integration.",
+        )
+
+
+def check_disk(needed_bytes: Mapping[Path, int]) -> Found:
+    """What folders on one disk need adds up."""
+    disks: dict[int, list[Path]] = {}
+    for folder in needed_bytes:
+        disks.setdefault(folder.stat().st_dev, []).append(folder)
+    seen, advice = [], ""
+    for folders in disks.values():
+        free, needed = shutil.disk_usage(folders[0]).free, sum(needed_bytes[folder] for folder in folders)
+        seen.append(f"{format_bytes(free)} free for {' and '.join(map(str, folders))}")
+        if free < needed:
+            raise TfrigError(
+                f"There is {seen[-1]}, and installing TensorFlow takes {format_bytes(needed)} there.",
+                advice="Free some space. XDG_CACHE_HOME moves tfrig's cache; `docker system df` shows Docker's use.",
+            )
+        if free - needed < LOW_DISK_BYTES:
+            advice = "Free some space, or checkpoints may not fit."
+    return Found("; ".join(seen) + ".", advice)

@@ -1,0 +1,97 @@
+"""Every call of uv, which unlike pip resolves for another Python and system. It is given pip's settings."""
+
+import ast
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tfrig.common.errors import TfrigError
+from tfrig.host.paths import cache_folder, user_path
+from tfrig.images.wheels import PIP_TIMEOUT_SECONDS, Platform
+
+#: The minor versions of glibc that uv has a name for.
+_GLIBCS = (17, 28, *range(31, 41))
+#: uv's variables for those of pip's settings that a requirements file cannot hold.
+_VARIABLES = {
+    "cert": ["SSL_CERT_FILE"],
+    "client-cert": ["SSL_CLIENT_CERT"],
+    "proxy": ["HTTP_PROXY", "HTTPS_PROXY"],
+}
+
+
+class UvFailed(TfrigError):
+    """The message is uv's."""
+
+
+class Uv:
+    def __init__(self, platform: Platform | None, options: Sequence[str]) -> None:
+        """``options`` are the lines of a requirements file that start with a dash. They come before pip's settings."""
+        settings = pip_settings()
+        self._options = [*options, *_index_options(settings, options)]
+        self._environment = os.environ | {
+            variable: settings[name]
+            for name, variables in _VARIABLES.items()
+            if name in settings
+            for variable in variables
+        }
+        self._flags = ["--no-config", "--quiet", "--system-certs", "--color=never", f"--cache-dir={cache_folder('uv')}"]
+        # As pip does, it takes the best version from any index.
+        self._flags += [f"--python={sys.executable}", "--only-binary=:all:", "--index-strategy=unsafe-best-match"]
+        if platform:
+            glibc = max((minor for minor in _GLIBCS if minor <= platform.glibc_minor), default=_GLIBCS[0])
+            self._flags += [f"--python-version={platform.python_version}"]
+            self._flags += [f"--python-platform={platform.machine}-manylinux_2_{glibc}"]
+        # uv takes these two as flags only.
+        trusted = [line.replace("=", " ").split()[-1] for line in options if line.startswith("--trusted-host")]
+        self._flags += [f"--allow-insecure-host={host}" for host in trusted + settings.get("trusted-host", "").split()]
+        self._flags += ["--prerelease=allow"] * ("--pre" in options or _is_on(settings, "pre"))
+
+    def run(self, command: str, requirements: Sequence[str], *flags: str | Path) -> list[str]:
+        """The lines that `uv pip COMMAND` prints."""
+        source = ["-"] if command == "compile" else ["--requirements=-"]
+        try:
+            done = subprocess.run(
+                [sys.executable, "-m", "uv", "pip", command, *source, *self._flags, *flags],
+                input="\n".join([*self._options, *requirements]),
+                env=self._environment,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=PIP_TIMEOUT_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise UvFailed(f"uv was not done after {PIP_TIMEOUT_SECONDS} s.") from None
+        if done.returncode:
+            raise UvFailed(done.stderr.strip())
+        return done.stdout.splitlines()
+
+
+def pip_settings() -> dict[str, str]:
+    """What `pip install` would take from its files and from the environment."""
+    command = [sys.executable, "-m", "pip", "config", "list"]
+    listed = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.splitlines()
+    pairs = [line.split("=", 1) for line in listed if "=" in line]
+    return {
+        key.removeprefix(section): ast.literal_eval(value)
+        for section in ("global.", "install.", "download.", ":env:.")
+        for key, value in pairs
+        if key.startswith(section)
+    }
+
+
+def _index_options(settings: dict[str, str], given: Sequence[str]) -> list[str]:
+    # pip passes over a folder of wheels that does not exist, where uv fails.
+    links = [link for link in settings.get("find-links", "").split() if "://" in link or user_path(link).exists()]
+    options = [f"--find-links {link if '://' in link else user_path(link).resolve().as_uri()}" for link in links]
+    if "--no-index" in given or _is_on(settings, "no-index"):
+        return [*options, "--no-index"]
+    if not any(line.startswith(("-i", "--index-url")) for line in given):
+        for name in ("index-url", "extra-index-url"):
+            options += [f"--{name} {url}" for url in settings.get(name, "").split()]
+    return options
+
+
+def _is_on(settings: dict[str, str], name: str) -> bool:
+    return settings.get(name, "").lower() in ("1", "true", "yes", "on")
