@@ -83,8 +83,11 @@ def own_cgroup(root: Path = ROOT, membership: Path = Path("/proc/self/cgroup")) 
         for _ in range(10):
             # Version 2 lists the processes of other containers as 0. One that `docker exec` starts is so for a moment.
             if "0" not in (pids := members.read_text().split()):
-                return Cgroup(root) if str(os.getpid()) in pids else None
+                if str(os.getpid()) in pids:
+                    return Cgroup(root)
+                break
             time.sleep(0.1)
     except (OSError, StopIteration):
         pass
+    print("This container has no cgroup of its own, so only its processes' CPU time and memory are measured.")
     return None

@@ -13,6 +13,7 @@ from tfrig.common.protocol import AgentStatus, Launch, Request
 from tfrig.common.topology import Cpu
 from tfrig.plan.cpus import plan_cpus
 from tfrig.runtimes.docker import nodes
+from tfrig.runtimes.docker.checks import engine_checks
 from tfrig.runtimes.docker.machine import Machine
 
 pytestmark = pytest.mark.long
@@ -84,7 +85,7 @@ def kernels(engine, container, name):
 
 
 def test_the_checks_see_version_2(engine):
-    assert Machine(engine).checks(2, 1, None, None, pull=False)["cgroups"]() == (
+    assert engine_checks(Machine(engine), 2, 1, None, None, pull=False)["cgroups"]() == (
         "Version 2, with the driver cgroupfs.",
         "",
     )

@@ -10,11 +10,15 @@ import pytest
 import yaml
 
 from rig import RELEASED, REPOSITORY, eventually
+from tfrig.api import diagnose
+from tfrig.common.folder import RunFolder
+from tfrig.host.project import Project
 from tfrig.images import build
 from tfrig.images.engine import connect
 from tfrig.plan.needs import Mount
-from tfrig.runtimes.docker.additions import Additions, write_gpu_overrides, write_trainer_override
+from tfrig.runtimes.docker.additions import Additions, write_trainer_override
 from tfrig.runtimes.docker.compose import compose_program
+from tfrig.runtimes.docker.gpu_override import write_gpu_overrides
 from tfrig.runtimes.docker.machine import Machine
 
 COMPOSE_FILE = REPOSITORY / "compose/compose.yaml"
@@ -51,7 +55,7 @@ def merged(request, needs_docker):
 )
 def test_each_gpu_is_an_item_of_its_own_and_the_ps_gets_none(merged, tmp_path, template, kernel, ids):
     overrides = write_gpu_overrides(tmp_path, machine(kernel), template / "compose.gpu.yaml", "GPU-a,GPU-b")
-    alone = write_trainer_override(tmp_path, machine(kernel), [], None, "GPU-a,GPU-b")
+    alone = write_trainer_override(tmp_path, machine(kernel), COMPOSE_FILE, [], None, "GPU-a,GPU-b")
     services = merged(*overrides, alone)
     for name in ("worker", "trainer"):
         devices = services[name]["deploy"]["resources"]["reservations"]["devices"]
@@ -62,9 +66,12 @@ def test_each_gpu_is_an_item_of_its_own_and_the_ps_gets_none(merged, tmp_path, t
 
 def test_under_selinux_only_the_services_with_mounts_lose_their_label_and_nothing_else(merged, tmp_path):
     selinux, mounts = machine(LINUX, "name=selinux"), [Mount(tmp_path, "/code")]
-    trainer = write_trainer_override(tmp_path, selinux, mounts, None, None)
+    trainer = write_trainer_override(tmp_path, selinux, COMPOSE_FILE, mounts, None, None)
     kept, lifted = ["no-new-privileges:true"], ["label=disable", "no-new-privileges:true"]
-    for overrides, nodes in (([], kept), ([Additions(mounts=mounts).write_override(tmp_path, selinux)], lifted)):
+    for overrides, nodes in (
+        ([], kept),
+        ([Additions(mounts=mounts).write_override(tmp_path, selinux, COMPOSE_FILE)], lifted),
+    ):
         options = {name: sorted(service["security_opt"]) for name, service in merged(*overrides, trainer).items()}
         assert options == {"ps": nodes, "worker": nodes, "trainer": lifted}
 
@@ -101,7 +108,10 @@ def test_a_worker_that_loses_its_gpu_is_recreated_under_odd_docker_settings(own_
     device.unlink()
     device.touch()
     device.chmod(0o666)
-    assert f"{first.name} has lost its GPU" in rig.tfrig("up").stderr
+    claim = Project(rig.project).claim(RunFolder(rig.folder))  # as a run does
+    assert "This run keeps the GPU" in rig.tfrig("up").stderr and rig.containers() == [first]
+    claim.release()
+    assert f"{first.name} has lost access to its GPU" in rig.tfrig("up").stderr
     (second,) = rig.containers()
     assert second.id != first.id and second.attrs["State"]["Health"]["Status"] == "healthy"
 
@@ -115,10 +125,16 @@ def test_without_a_health_check_up_still_waits_for_the_agents(own_rig):
     assert b"is ready" in own_rig.containers()[0].logs()
 
 
-def test_doctor_passes_here_and_leaves_no_container(docker_rig):
-    before = docker_rig.containers()
-    diagnosis = docker_rig.json("doctor")
-    found = {check["name"]: check["found"] for check in diagnosis["checks"]}
-    assert (diagnosis["ok"], diagnosis["runtime"], docker_rig.containers()) == (True, "docker", before)
-    assert docker_rig.docker.version()["Version"] in found["engine"]
-    assert {"engine", "compose", "cgroups", "cpus", "memory", "disk", "python", "gpus"} < found.keys()
+def test_doctor_passes_here_and_leaves_nothing(needs_docker, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    client, created, create = docker.from_env(), [], docker.APIClient.create_container
+    monkeypatch.setattr(
+        "docker.APIClient.create_container", lambda *a, **k: created.append(create(*a, **k)) or created[-1]
+    )
+    diagnosis = diagnose(None, None)
+    found = {check.name: check.found for check in diagnosis.checks}
+    assert (diagnosis.ok, diagnosis.runtime) == (True, "docker") and client.version()["Version"] in found["engine"]
+    assert {"compose", "cgroups", "cpus", "memory", "disk", "python", "gpus"} < found.keys()
+    assert "could write" in found["mounts"] or "exempted" in found["mounts"]
+    assert len(created) >= 2 and not {c["Id"] for c in created} & {c["Id"] for c in client.api.containers(all=True)}
+    assert list(tmp_path.glob("tfrig/projects/.probe*")) == []

@@ -7,14 +7,18 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import docker
 import pytest
 
 from tfrig.cli import main
+from tfrig.images import tensorflow_layer
+from tfrig.images.engine import connect
 from tfrig.plan.gpus import Gpu
-from tfrig.runtimes.docker import compose, machine
+from tfrig.runtimes.docker import checks, compose, machine
 from tfrig.runtimes.docker.machine import Machine
 
 GIB = 1 << 30
@@ -25,7 +29,7 @@ class Engine:
     """A current engine that holds the base image and has built nothing."""
 
     def __init__(self, folder):
-        self.api, self.compose = self, (2, 40, 3)
+        self.api, self.compose = self, "2.40.3"
         self.versions = {
             "Version": "29.2.0",
             "ApiVersion": "1.53",
@@ -37,6 +41,7 @@ class Engine:
         self.facts |= {"CPUSet": True, "CpuCfsQuota": True, "MemoryLimit": True, "DockerRootDir": str(folder)}
         self.facts |= {"Name": platform.node(), "KernelVersion": platform.release()}
         self.free_bytes, self.has_toolkit = 50 * GIB, True
+        self.base, self.refusal = "x86_64 3.11.2 glibc 2.36", None
 
     def version(self):
         return self.versions
@@ -52,7 +57,13 @@ class Engine:
             raise docker.errors.ImageNotFound(name, response=SimpleNamespace(status_code=404))
         return {"Id": name, "Architecture": "amd64"}
 
-    def run_python(self, client, image, code, device_requests=None):
+    def run_python(self, client, image, code, device_requests=None, mounts=(), **_):
+        if "libc_ver" in code:
+            return self.base
+        for mount in mounts:
+            if self.refusal:
+                raise docker.errors.APIError("", explanation=self.refusal)
+            Path(mount["Source"], "written").touch()
         if device_requests and not self.has_toolkit:
             raise docker.errors.APIError("", explanation="could not select device driver")
         return json.dumps([{"id": n, "core": n % 2, "numa_node": 0} for n in range(4)])
@@ -81,7 +92,8 @@ def engine(tmp_path, monkeypatch):
     engine = Engine(tmp_path)
     monkeypatch.setattr("tfrig.runtimes.docker.runtime.connect", lambda: engine)
     monkeypatch.setattr("tfrig.runtimes.docker.stack.ensure_images", build)
-    monkeypatch.setattr(machine, "run_python", engine.run_python)
+    for module in (machine, checks, tensorflow_layer):
+        monkeypatch.setattr(module, "run_python", engine.run_python)
     monkeypatch.setattr(compose, "compose_program", lambda: ("docker", "compose"))
     monkeypatch.setattr(compose, "compose_version", lambda: engine.compose)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=engine.free_bytes))
@@ -120,16 +132,18 @@ def test_a_current_machine_passes_and_its_threads_are_told_from_its_cores(engine
         ("engine", "failed", "Linux containers", {"versions": {"Os": "windows"}}),
         ("engine", "warning", "20.10 and later", {"versions": {"ApiVersion": "1.40"}}),
         ("engine", "warning", "ignores DOCKER_DEFAULT_PLATFORM", {"env": {"DOCKER_DEFAULT_PLATFORM": "linux/arm64"}}),
-        ("compose", "failed", "too old for the Compose file", {"compose": (1, 25, 0)}),
-        ("compose", "failed", "too old for this engine", {"compose": (1, 29, 2)}),
+        ("compose", "failed", "too old for the Compose file", {"compose": "1.25.0"}),
+        ("compose", "failed", "too old for this engine", {"compose": "1.29.2"}),
         ("mounts", "warning", "SELinux", {"facts": {"SecurityOptions": ["name=selinux"]}}),
         ("mounts", "warning", "userns-remap", {"facts": {"SecurityOptions": ["name=userns"]}}),
-        ("mounts", "warning", "another machine, a.invalid", {"env": {"DOCKER_HOST": "tcp://a.invalid:2375"}}),
+        ("mounts", "warning", "where the engine is", {"refusal": "bind source path does not exist"}),
+        ("mounts", "warning", "snap", {"refusal": "not permitted", "facts": {"DockerRootDir": "/var/snap/docker"}}),
+        ("base image", "failed", "Debian-based", {"base": "x86_64 3.12.1 musl 1"}),
         ("cgroups", "warning", "Delegate=", {"facts": {"CPUSet": False, "SecurityOptions": ["name=rootless"]}}),
         ("memory", "failed", "there is 1.0 GiB", {"facts": {"MemTotal": GIB}}),
         ("cpus", "failed", "only CPUs 0-3", {"env": {"TFRIG_CPUSET": "8"}}),
         ("disk", "failed", "TensorFlow takes", {"free_bytes": GIB}),
-        ("disk", "warning", "checkpoints", {"free_bytes": machine.BUILD_BYTES[False] + machine.WHEELS_BYTES[False]}),
+        ("disk", "warning", "may not fit", {"free_bytes": 3 * GIB}),
     ],
 )
 def test_doctor_and_up_say_the_same_of_a_trouble(engine, tfrig, monkeypatch, name, status, words, change):
@@ -160,7 +174,7 @@ def test_the_disk_of_docker_desktop_is_not_taken_for_this_machines(engine, tfrig
 @pytest.fixture
 def gpus(monkeypatch):
     monkeypatch.setattr("tfrig.api.doctor.has_driver", lambda: True)
-    for module in ("tfrig.plan.gpus", machine.__name__):
+    for module in ("tfrig.plan.gpus", checks.__name__):
         monkeypatch.setattr(f"{module}.list_gpus", lambda: GPUS)
 
 
@@ -184,7 +198,7 @@ def test_under_wsl2_asking_for_some_gpus_says_that_containers_get_all(engine, gp
         ({"DOCKER_HOST": "unix:///nonexistent"}, "nothing answers at unix:///nonexistent"),
         ({"DOCKER_HOST": "ssh://me@127.0.0.1:1"}, "another machine, ssh://me@127.0.0.1:1"),
         ({"DOCKER_CONTEXT": "far"}, "another machine, ssh://me@127.0.0.1:1"),
-        ({"DOCKER_CONTEXT": "gone"}, "context does not exist"),
+        ({"DOCKER_CONTEXT": "gone"}, "context gone does not exist"),
         ({"DOCKER_HOST": "nonsense://"}, "settings cannot be used"),
     ],
 )
@@ -199,14 +213,42 @@ def test_an_engine_that_cannot_be_reached_is_named_and_local_processes_are_check
     assert words in tfrig("up")[2] and "can, on local processes" in tfrig("doctor")[1]
 
 
-@pytest.mark.parametrize(("options", "caller", "user"), [(None, 1234, (1234, 100)), ([], 0, (65532, 65532))])
+@pytest.mark.parametrize(("options", "caller", "user"), [(None, 1234, "1234:100"), ([], 0, "65532:65532")])
 def test_containers_run_as_the_caller_unless_that_is_root(options, caller, user):
     assert Machine(SimpleNamespace(info=lambda: {"SecurityOptions": options})).container_user(caller, 100) == user
 
 
-def test_on_a_rootless_engine_container_root_is_the_caller():
-    rootless = {"SecurityOptions": ["name=seccomp,profile=default", "name=rootless"]}
-    assert Machine(SimpleNamespace(info=lambda: rootless)).container_user(1234, 100) == (0, 0)
+@pytest.mark.parametrize(
+    ("info", "user"),
+    [
+        ({"SecurityOptions": ["name=seccomp,profile=default", "name=rootless"]}, "0:0"),
+        ({"OperatingSystem": "Docker Desktop", "KernelVersion": "6.10.14-linuxkit"}, "0:0"),
+        ({"OperatingSystem": "Docker Desktop", "KernelVersion": "6.6.87.2-microsoft-standard-WSL2"}, "1234:100"),
+    ],
+)
+def test_where_the_engine_maps_container_root_to_the_caller_containers_run_as_that(monkeypatch, info, user):
+    monkeypatch.setattr(sys, "platform", "linux")
+    assert Machine(SimpleNamespace(info=lambda: info)).container_user(1234, 100) == user
+
+
+def test_a_compose_of_no_version_passes_and_one_that_is_too_old_promises_no_fallback(engine, tfrig):
+    engine.compose = "dev"
+    assert troubles(tfrig) == ("docker", [])
+    engine.compose = "1.29.2"
+    assert troubles(tfrig)[0] is None
+
+
+def test_a_gpu_that_nobody_asked_for_needs_no_room_for_cuda(engine, gpus, tfrig):
+    engine.free_bytes = 5 * GIB
+    assert troubles(tfrig) == ("docker", [])
+    assert "TensorFlow takes about 18" in tfrig("up", "--gpus", "all")[2]
+
+
+def test_an_empty_current_context_is_the_default_one(tfrig, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"currentContext": ""}')
+    monkeypatch.setattr(docker, "from_env", lambda **_: client)
+    client = Mock()
+    assert connect() is client
 
 
 #: Other packages are imported first, since on Windows they would have taken their own branches.

@@ -47,6 +47,11 @@ def test_only_the_locked_release_of_tensorflow_is_taken(tmp_path, monkeypatch, c
     assert (f"{installed[0].split()[1]} is not used" in said and advice in said) if advice else not said
 
 
+def test_with_a_tensorflow_of_ones_own_no_cache_is_needed(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
+    assert "/locked" not in python.tensorflow_environment()["PYTHONPATH"]
+
+
 def test_the_version_reported_is_that_of_the_tensorflow_that_is_imported(tmp_path, monkeypatch):
     folders = [site(tmp_path / "locked", "tensorflow 2.22.0"), site(tmp_path / "own", "tensorflow-cpu 2.15.0")]
     monkeypatch.setattr(sys, "path", folders)

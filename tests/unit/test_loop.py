@@ -115,6 +115,12 @@ def test_a_repinned_worker_keeps_its_optimizer(mode, multi_chunk, call):
     assert before == after and run.events() == [("worker-joined", "worker-2")]
 
 
+def test_a_repinned_worker_with_a_gpu_keeps_its_server():
+    run = Run(faults={80: ("repin", 1)})
+    run.world.gathered["worker"][1].uses_gpu = True
+    assert run.train().events() == [] and run.world.gathered["worker"][1].cpus == [1]
+
+
 def test_a_server_that_hangs_is_replaced_after_a_minute():
     run = Run(faults={80: ("hang", 0)}).train()
     assert run.events() == [("worker-lost", "worker-1"), ("worker-joined", "worker-1")]

@@ -3,7 +3,7 @@ import zipfile
 
 import pytest
 
-from tfrig.common.errors import InputError
+from tfrig.common.errors import InputError, TfrigError
 from tfrig.images.requirements import beyond_the_lock, install_requirements, locked_versions, read_lines
 from tfrig.images.wheels import Platform, lock_file
 
@@ -81,7 +81,7 @@ def index(tmp_path, monkeypatch):
 
     def add(name, *requires, version="1.0", tag="py3-none-any"):
         with zipfile.ZipFile(folder / f"{name}-{version}-{tag}.whl", "w") as wheel:
-            fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+            fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", "Provides-Extra: all"]
             info = f"{name}-{version}.dist-info"
             wheel.writestr(f"{name}.py", tag)
             wheel.writestr(f"{info}/METADATA", "\n".join(fields + [f"Requires-Dist: {line}" for line in requires]))
@@ -127,3 +127,16 @@ def test_the_files_own_options_count(file, index):
     (file.parent / "old.txt").write_text("top<2.0a0")
     assert install(file, "--pre", "--trusted-host a.invalid", "top") == {"top": "py312-none-any"}
     assert install(file, "--pre", "-c old.txt", "top") == {"top": "py3-none-any"}
+
+
+def test_a_wheels_extras_and_several_indexes_are_taken_as_pip_takes_them(file, index):
+    index("top", "more; extra == 'all'")
+    index("more")
+    lines = ["-i file:///first", "--index-url file:///second", "./wheels/top-1.0-py3-none-any.whl[all]"]
+    assert install(file, *lines).keys() == {"top", "more"}
+
+
+def test_unreadable_pip_settings_stop_the_download(file, index):
+    (file.parent / "pip.conf").write_text("index-url = no section")
+    with pytest.raises(TfrigError, match="pip's settings cannot be read"):
+        install(file, "--no-index", "private")

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from tfrig.common.errors import Unavailable
-from tfrig.host.checks import CheckResult, attempt, failure
+from tfrig.host.checks import CheckResult, Checks, attempt, failure
 from tfrig.host.paths import given
 from tfrig.host.project import Project
 from tfrig.plan.compose_file import find_compose_file
@@ -21,23 +21,25 @@ class Diagnosis(BaseModel):
 
 def diagnose(project: str | None, file: str | None) -> Diagnosis:
     place = Project(project), find_compose_file(given("-f", file))
-    shape = Shape(gpus="all" if has_driver() else None)
 
     def examine(name: str) -> list[CheckResult]:
         try:
-            checks = open_named(name, *place).checks(shape)
+            runtime = open_named(name, *place)
         except Unavailable as error:
             return [failure("engine", error)]
-        # A runtime that does not ask for this Python's TensorFlow works without it, and any works without GPUs.
-        optional = {"gpus", *{"python"} - checks.keys()}
-        results = [attempt(*check) for check in (checks | {"python": check_python}).items()]
+        needed = runtime.checks(Shape())
+        # What this runtime works without, and other commands or flags need.
+        optional: Checks = {} if "python" in needed else {"python": check_python}
+        if "gpus" in needed and has_driver():
+            optional["gpus"] = runtime.checks(Shape(gpus="all"))["gpus"]
+        results = [attempt(*check) for check in (needed | optional).items()]
         return [_at_most_a_warning(result) if result.name in optional else result for result in results]
 
     runtime = requested_runtime() or "docker"
     shown = deciding = examine(runtime)
-    if not requested_runtime() and (failed := _failed(shown)) and failed[0].name in ("engine", "compose"):
+    if not requested_runtime() and (unavailable := [result for result in shown if result.is_unavailable]):
         runtime, deciding = "local", examine("local")
-        shown = failed[:1] + deciding
+        shown = unavailable + deciding
     return Diagnosis(ok=not _failed(shown), runtime=None if _failed(deciding) else runtime, checks=shown)
 
 

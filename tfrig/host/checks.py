@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from tfrig.common.errors import TfrigError
+from tfrig.common.errors import TfrigError, Unavailable
 from tfrig.host.console import say
 from tfrig.host.text import format_bytes
 
@@ -32,6 +32,8 @@ class CheckResult(BaseModel):
     status: Literal["ok", "warning", "failed"]
     found: str
     advice: str | None
+    #: It failed in a way after which a run tries another runtime.
+    is_unavailable: bool = Field(default=False, exclude=True)
 
 
 def require(checks: Checks, *, warn: bool = True) -> None:
@@ -53,7 +55,8 @@ def attempt(name: str, check: Callable[[], Found]) -> CheckResult:
 
 def failure(name: str, error: TfrigError) -> CheckResult:
     found = str(error).removesuffix(error.advice).strip()
-    return CheckResult(name=name, status="failed", found=found, advice=error.advice or None)
+    gone = isinstance(error, Unavailable)
+    return CheckResult(name=name, status="failed", found=found, advice=error.advice or None, is_unavailable=gone)
 
 
 def check_system() -> None:
@@ -65,19 +68,18 @@ def check_system() -> None:
 
 
 def check_disk(needed_bytes: Mapping[Path, int]) -> Found:
-    """What folders on one disk need adds up."""
+    """What folders on one disk need adds up. The needs are rough, so only having under half of them is a failure."""
     disks: dict[int, list[Path]] = {}
     for folder in needed_bytes:
         disks.setdefault(folder.stat().st_dev, []).append(folder)
     seen, advice = [], ""
     for folders in disks.values():
         free, needed = shutil.disk_usage(folders[0]).free, sum(needed_bytes[folder] for folder in folders)
-        seen.append(f"{format_bytes(free)} free for {' and '.join(map(str, folders))}")
-        if free < needed:
-            raise TfrigError(
-                f"There is {seen[-1]}, and installing TensorFlow takes {format_bytes(needed)} there.",
-                advice="Free some space. XDG_CACHE_HOME moves tfrig's cache; `docker system df` shows Docker's use.",
-            )
-        if free - needed < LOW_DISK_BYTES:
-            advice = "Free some space, or checkpoints may not fit."
+        seen.append(f"{format_bytes(free)} free for {', '.join(map(str, folders))}")
+        cure = "Free some space. XDG_CACHE_HOME moves tfrig's cache; `docker system df` shows Docker's use."
+        if free < needed / 2:
+            text = f"There is {seen[-1]}, and installing TensorFlow takes about {format_bytes(needed)} there."
+            raise TfrigError(text, advice=cure)
+        if free < needed + LOW_DISK_BYTES:
+            advice = f"{'TensorFlow' if needed else 'Checkpoints'} may not fit. {cure}"
     return Found("; ".join(seen) + ".", advice)

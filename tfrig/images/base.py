@@ -12,7 +12,8 @@ import requests
 
 from tfrig.common.errors import TfrigError, Unavailable
 from tfrig.host.console import progress, say
-from tfrig.images.engine import ENGINE_ERRORS, connect, explanation, raise_if_error, within
+from tfrig.images.calls import within
+from tfrig.images.engine import ENGINE_ERRORS, connect, explanation, raise_if_error
 
 OFFICIAL = "python:3.11.14-slim-bookworm"
 BOOTSTRAPPED = "tfrig-base:bookworm"

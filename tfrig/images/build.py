@@ -24,7 +24,8 @@ from tfrig.host.console import progress, say
 from tfrig.host.paths import ASSETS, cache_folder
 from tfrig.images import tensorflow_layer
 from tfrig.images.base import find_base, has_image, held_base
-from tfrig.images.engine import ENGINE_ERRORS, raise_if_error, within
+from tfrig.images.calls import within
+from tfrig.images.engine import ENGINE_ERRORS, raise_if_error
 from tfrig.images.requirements import install_requirements, requirements_key
 from tfrig.images.wheels import OVERRIDES, PIP_TIMEOUT_SECONDS, download_wheels, lock_file
 

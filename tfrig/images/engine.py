@@ -1,20 +1,18 @@
 """The connection to the Docker engine."""
 
 import os
-import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import docker
 import requests
 import urllib3
+from docker.context.config import get_current_context_name
 
-from tfrig.common.errors import TfrigError, Unavailable
+from tfrig.common.errors import Unavailable
 
 API_TIMEOUT_SECONDS = 120
-PROBE_TIMEOUT_SECONDS = 60
 #: Containers run as this uid for a caller who is root.
 UNPRIVILEGED_UID = 65532
 #: The SDK reads streamed answers straight from urllib3, whose errors it does not wrap.
@@ -45,8 +43,9 @@ def connect() -> docker.DockerClient:
     """A client for the engine that the ``docker`` command would use."""
     try:
         # Given a context that does not exist, the SDK would go to the default engine without a word.
-        if not os.environ.get("DOCKER_HOST") and not docker.ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT")):
-            raise docker.errors.DockerException("the current context does not exist")
+        context = os.environ.get("DOCKER_CONTEXT") or get_current_context_name()
+        if context and not os.environ.get("DOCKER_HOST") and not docker.ContextAPI.get_context(context):
+            raise docker.errors.DockerException(f"the context {context} does not exist")
         client = docker.from_env(timeout=API_TIMEOUT_SECONDS)
         client.ping()
     except Exception as error:  # the SDK passes on whatever its transports and its files' parsers raise
@@ -77,38 +76,3 @@ def _why_not_connected(error: Exception) -> Unavailable:
         f"The Docker engine is not running or not installed: nothing answers at {address}.",
         advice="Start Docker (or Docker Desktop), and check it with `docker info`.",
     )
-
-
-def run_python(client: docker.DockerClient, image: str, code: str, **options: Any) -> str:
-    """What a throw-away container prints. The engine's own refusals are raised as they are."""
-    user = f"{UNPRIVILEGED_UID}:{UNPRIVILEGED_UID}" if os.getuid() == 0 else None
-    container = client.containers.create(
-        image, ["-c", code], entrypoint="python3", network_mode="none", user=user, **options
-    )
-    try:
-        # Attached, since not every logging driver lets the output be read afterwards.
-        output = container.attach(stream=True, demux=True)
-        container.start()
-        failed = container.wait(timeout=PROBE_TIMEOUT_SECONDS)["StatusCode"]
-        text = b"".join(out or (failed and errors) or b"" for out, errors in output).decode(errors="replace")
-    finally:
-        container.remove(force=True)
-    if failed:
-        raise TfrigError(f"A test container of {image} failed: {text.strip()[-300:]}", advice="Check `docker info`.")
-    return text
-
-
-def within(timeout_seconds: float, work: Callable[[], None]) -> None:
-    """Runs ``work`` or raises TimeoutError: the SDK has no deadline for a whole pull or build."""
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
-
-    # A daemon, so that a stuck call cannot keep the process alive.
-    threading.Thread(target=run, daemon=True).start()
-    outcome.result(timeout_seconds)

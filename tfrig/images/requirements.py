@@ -17,12 +17,14 @@ from tfrig.images.uv import Uv, UvFailed
 from tfrig.images.wheels import Platform, cached_packages, locked_for, overrides_for
 
 TENSORFLOWS = ("tensorflow", "tensorflow-cpu")
+_WHEEL = r".+?\.whl(?=\s*($|[\[;]))"  # before any extras or marker
 
 
 def requirements_key(file: Path) -> bytes:
     """Changes when the requirements do, and not when only a comment does."""
     lines = list(read_lines(file))
-    wheels = [Path(line).read_bytes() for line in lines if line.endswith(".whl") and Path(line).is_file()]
+    paths = [Path(found[0]) for line in lines if (found := re.match(_WHEEL, line))]
+    wheels = [path.read_bytes() for path in paths if path.is_file()]
     return b"\n".join([*map(str.encode, lines), *wheels])
 
 
@@ -78,7 +80,7 @@ def beyond_the_lock(file: Path, pinned: dict[str, str], markers: dict[str, str])
     """
     lines = []
     for line in read_lines(file):
-        if re.match(r"-e|--editable|[./]", line) and not line.partition(";")[0].strip().endswith(".whl"):
+        if re.match(r"-e|--editable|[./]", line) and not re.match(_WHEEL, line):
             say(f"{file.name} has the line {line!r}, which is left out: only wheels are installed.")
             continue
         try:
@@ -112,7 +114,10 @@ def read_lines(file: Path, depth: int = 0) -> Iterator[str]:
         line = re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", raw).strip()
         if included := re.fullmatch(r"(?:-r|--requirement)[= ]*(.+)", line):
             yield from read_lines(file.parent / included[1], depth + 1)
-        elif (local := re.fullmatch(r"((?:-[cf]|--constraint|--find-links)[= ]+)?(.+)", line)) is not None:
+        elif local := re.fullmatch(r"((?:-[cf]|--constraint|--find-links)[= ]+)(.+)", line):
             path = file.parent / local[2]
-            is_path = (local[1] or line.endswith(".whl")) and path.exists()
-            yield f"{local[1] or ''}{path.resolve()}" if is_path else line
+            yield f"{local[1]}{path.resolve()}" if path.exists() else line
+        elif (wheel := re.match(_WHEEL, line)) and (path := file.parent / wheel[0]).exists():
+            yield f"{path.resolve()}{line[wheel.end() :]}"
+        elif line:
+            yield line

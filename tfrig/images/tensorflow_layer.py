@@ -14,7 +14,8 @@ import docker
 
 from tfrig.common.errors import InputError, TfrigError
 from tfrig.host.console import progress
-from tfrig.images.engine import API_TIMEOUT_SECONDS, ENGINE_ERRORS, UNPRIVILEGED_UID, explanation, run_python, within
+from tfrig.images.calls import run_python, within
+from tfrig.images.engine import API_TIMEOUT_SECONDS, ENGINE_ERRORS, UNPRIVILEGED_UID, explanation
 from tfrig.images.wheels import Platform
 
 STEP_TIMEOUT_SECONDS = 1800
@@ -57,8 +58,8 @@ def platform_of(client: docker.DockerClient, image: str) -> Platform:
         case [machine, python_version, "glibc", glibc]:
             return Platform(machine, python_version, glibc_minor=int(glibc.split(".")[1]))
     raise InputError(
-        f"The base image {image} needs python3 and glibc, but asking for them gave: {answer.strip()}\n"
-        "Set TFRIG_BASE_IMAGE to a Debian-based Python image, or unset it."
+        f"The base image {image} needs python3 and glibc, but asking for them gave: {answer.strip()}",
+        advice="Set TFRIG_BASE_IMAGE to a Debian-based Python image, or unset it.",
     )
 
 

@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,11 +14,14 @@ from tfrig.images.wheels import PIP_TIMEOUT_SECONDS, Platform
 
 #: The minor versions of glibc that uv has a name for.
 _GLIBCS = (17, 28, *range(31, 41))
+_INDEX = ("-i", "--index-url")
 #: uv's variables for those of pip's settings that a requirements file cannot hold.
 _VARIABLES = {
     "cert": ["SSL_CERT_FILE"],
     "client-cert": ["SSL_CLIENT_CERT"],
     "proxy": ["HTTP_PROXY", "HTTPS_PROXY"],
+    "keyring-provider": ["UV_KEYRING_PROVIDER"],
+    "timeout": ["UV_HTTP_TIMEOUT"],
 }
 
 
@@ -29,6 +33,8 @@ class Uv:
     def __init__(self, platform: Platform | None, options: Sequence[str]) -> None:
         """``options`` are the lines of a requirements file that start with a dash. They come before pip's settings."""
         settings = pip_settings()
+        earlier_indexes = [line for line in options if line.startswith(_INDEX)][:-1]  # pip takes the last
+        options = list((Counter(options) - Counter(earlier_indexes)).keys())
         self._options = [*options, *_index_options(settings, options)]
         self._environment = os.environ | {
             variable: settings[name]
@@ -71,14 +77,24 @@ class Uv:
 def pip_settings() -> dict[str, str]:
     """What `pip install` would take from its files and from the environment."""
     command = [sys.executable, "-m", "pip", "config", "list"]
-    listed = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.splitlines()
+    try:
+        listed = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.splitlines()
+    except subprocess.SubprocessError as error:  # going on could send the names of private packages to a public index
+        raise UvFailed(f"pip's settings cannot be read: {getattr(error, 'stdout', None) or error}") from None
     pairs = [line.split("=", 1) for line in listed if "=" in line]
-    return {
-        key.removeprefix(section): ast.literal_eval(value)
+    settings = {
+        key.removeprefix(section).removeprefix("default-"): ast.literal_eval(value)
         for section in ("global.", "install.", "download.", ":env:.")
         for key, value in pairs
         if key.startswith(section)
     }
+    if bundle := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
+        settings.setdefault("cert", bundle)
+    if settings.get("keyring-provider") not in (None, "disabled"):
+        settings["keyring-provider"] = "subprocess"  # the only one that uv has
+    if "timeout" in settings:
+        settings["timeout"] = settings["timeout"].partition(".")[0]
+    return settings
 
 
 def _index_options(settings: dict[str, str], given: Sequence[str]) -> list[str]:
@@ -87,7 +103,7 @@ def _index_options(settings: dict[str, str], given: Sequence[str]) -> list[str]:
     options = [f"--find-links {link if '://' in link else user_path(link).resolve().as_uri()}" for link in links]
     if "--no-index" in given or _is_on(settings, "no-index"):
         return [*options, "--no-index"]
-    if not any(line.startswith(("-i", "--index-url")) for line in given):
+    if not any(line.startswith(_INDEX) for line in given):
         for name in ("index-url", "extra-index-url"):
             options += [f"--{name} {url}" for url in settings.get(name, "").split()]
     return options

@@ -57,6 +57,13 @@ def plan_cpus(pool: Sequence[Cpu], workers: int, ps: int) -> CpuPlan:
     return CpuPlan(worker_cpus, ps_cpus, _ids(rest))
 
 
+def hand_out(sets: Sequence[list[int]], current: Sequence[list[int] | None]) -> list[list[int]]:
+    """A set for each node. One that has a planned set keeps it, since a change costs it its server, or its GPU."""
+    free = list(sets)
+    kept = [free.pop(free.index(cpus)) if cpus is not None and cpus in free else None for cpus in current]
+    return [cpus or free.pop(0) for cpus in kept]
+
+
 def describe_pool(pool: Sequence[Cpu], workers: int) -> Found:
     cores, nodes = len({cpu.core for cpu in pool}), len({cpu.numa_node for cpu in pool})
     text = f"{_label(cpu.id for cpu in pool)}: {cores} physical core{'s' * (cores > 1)}"

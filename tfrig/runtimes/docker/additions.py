@@ -1,4 +1,4 @@
-"""What a run adds to the Compose file's services: mounts, GPUs, and a layer of the user's packages."""
+"""What a run adds to the Compose file's services: mounts, and a layer of the user's packages."""
 
 import json
 import os
@@ -8,15 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import BaseModel
 
 from tfrig.common.errors import InputError
 from tfrig.plan.needs import Mount
 from tfrig.runtimes.docker.machine import Machine
 
-#: The variable that holds the reserved GPUs' UUIDs, with commas between.
-GPU_IDS = "TFRIG_GPU_IDS"
 #: For the copy that readable_copy() makes.
 COPY_LIMIT_BYTES = 256 << 20
 _NOT_COPIED = shutil.ignore_patterns(".*", "__pycache__", "runs", "venv", "node_modules")
@@ -33,53 +30,22 @@ class Additions(BaseModel):
         requirements = self.requirements if self.requirements and self.requirements.exists() else None
         return Additions(mounts=[mount for mount in self.mounts if mount.source.exists()], requirements=requirements)
 
-    def write_override(self, folder: Path, machine: Machine) -> Path:
-        return _write(folder / "nodes.json", dict.fromkeys(("ps", "worker"), _mounting(self.mounts, machine)))
+    def write_override(self, folder: Path, machine: Machine, file: Path) -> Path:
+        service = _mounting(self.mounts, machine, file)
+        return write_override(folder / "nodes.json", {"ps": service, "worker": service})
 
 
 def write_trainer_override(
-    folder: Path, machine: Machine, mounts: Sequence[Mount], cpus: str | None, gpus: str | None
+    folder: Path, machine: Machine, file: Path, mounts: Sequence[Mount], cpus: str | None, gpus: str | None
 ) -> Path:
-    trainer = _mounting(mounts, machine)
+    trainer = _mounting(mounts, machine, file)
     if cpus:
         trainer["cpuset"] = cpus
     if gpus:
-        devices = [{"driver": "nvidia", "device_ids": _device_ids(gpus, machine), "capabilities": ["gpu"]}]
+        devices = [{"driver": "nvidia", "device_ids": machine.device_ids(gpus.split(",")), "capabilities": ["gpu"]}]
         trainer["deploy"] = {"resources": {"reservations": {"devices": devices}}}
         trainer["environment"] = {"CUDA_VISIBLE_DEVICES": gpus}
-    return _write(folder / "trainer.json", {"trainer": trainer})
-
-
-def write_gpu_overrides(folder: Path, machine: Machine, template: Path, gpus: str) -> tuple[Path, Path]:
-    """A copy of ``template`` in which each GPU is an item of device_ids, which no variable can make it.
-
-    Engine 29.2 takes an item with commas as one invalid name. The second file keeps each agent to these GPUs.
-    """
-
-    def expand(node: yaml.Node) -> None:
-        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
-            if key.value == "device_ids" and isinstance(value, yaml.SequenceNode):
-                value.value = [new for item in value.value for new in (ids() if GPU_IDS in str(item.value) else [item])]
-            expand(value)
-        for item in node.value if isinstance(node, yaml.SequenceNode) else ():
-            expand(item)
-
-    def ids() -> list[yaml.Node]:
-        return [yaml.ScalarNode("tag:yaml.org,2002:str", name) for name in _device_ids(gpus, machine)]
-
-    try:
-        document = yaml.compose(template.read_bytes())  # as nodes, which keep Compose's own tags
-        if document is None:
-            raise InputError(f"{template} is empty. Remove it, and the packaged one is used.")
-        expand(document)
-        (copy := folder / template.name).write_text(yaml.serialize(document), "utf-8")
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{template} is not valid YAML: {' '.join(str(error).split())}. Correct it.") from None
-    return copy, _write(folder / "gpus.json", {"worker": {"environment": {"CUDA_VISIBLE_DEVICES": gpus}}})
-
-
-def _device_ids(gpus: str, machine: Machine) -> list[str]:
-    return gpus.split(",") if machine.can_hide_gpus else ["all"]
+    return write_override(folder / "trainer.json", {"trainer": trainer})
 
 
 def readable_copy(code: Path, state: Path) -> Path:
@@ -111,12 +77,12 @@ def readable_copy(code: Path, state: Path) -> Path:
     return copy
 
 
-def _mounting(mounts: Sequence[Mount], machine: Machine) -> dict[str, Any]:
+def _mounting(mounts: Sequence[Mount], machine: Machine, file: Path) -> dict[str, Any]:
     volumes = [{"type": "bind", "source": str(m.source), "target": m.target, "read_only": m.read_only} for m in mounts]
-    return {"volumes": volumes} | machine.mount_settings()
+    return {"volumes": volumes} | machine.mount_settings(file.read_bytes())
 
 
-def _write(path: Path, services: dict[str, Any]) -> Path:
+def write_override(path: Path, services: dict[str, Any]) -> Path:
     """JSON is YAML, and needs no care with quotes. Only a dollar sign means something to Compose."""
     path.write_text(json.dumps({"services": services}, indent=2, ensure_ascii=False).replace("$", "$$"), "utf-8")
     return path

@@ -14,7 +14,6 @@ from tfrig.common.errors import TfrigError, Unavailable
 from tfrig.host.checks import Found
 
 TIMEOUT_SECONDS = 600
-OLDEST_VERSION = (1, 28)
 COMPOSE_1_API_VERSION = "1.38"  # which Engine 29 no longer serves
 _INSTALL = "Install Docker's Compose plugin."
 
@@ -31,29 +30,33 @@ def compose_program() -> tuple[str, ...]:
 
 
 @functools.cache
-def _version_of(program: tuple[str, ...]) -> tuple[int, ...]:
+def _version_of(program: tuple[str, ...]) -> str:
     try:
         asked = subprocess.run([*program, "version", "--short"], capture_output=True, text=True, timeout=60)
-        answer = asked.stdout if asked.returncode == 0 else asked.stderr
+        if asked.returncode == 0:
+            return asked.stdout.strip().removeprefix("v")
+        reason = asked.stderr.strip().rpartition("\n")[2]
     except (OSError, subprocess.TimeoutExpired) as error:
-        answer = str(error)
-    if not (found := re.match(r"v?(\d+)\.(\d+)\.(\d+)", answer)):
-        last_line = answer.strip().rpartition("\n")[2]
-        raise Unavailable(f"`{' '.join(program)} version` gave no version, but: {last_line}", advice=_INSTALL)
-    return tuple(map(int, found.groups()))
+        reason = str(error)
+    raise TfrigError(f"`{' '.join(program)} version` failed: {reason}", advice=_INSTALL)
 
 
-def compose_version() -> tuple[int, ...]:
+def compose_version() -> str:
+    """Some distributions' builds say only ``dev``."""
     return _version_of(compose_program())
+
+
+def is_compose_1() -> bool:
+    return compose_version().startswith("1.")
 
 
 def check_compose(oldest_api_version: str) -> Found:
     """The argument is the engine's."""
-    text = f"`{' '.join(compose_program())}` {'.'.join(map(str, compose_version()))}."
-    if compose_version() < OLDEST_VERSION:
-        raise Unavailable(f"{text} It is too old for the Compose file's profiles.", advice=_INSTALL)
-    if compose_version() < (2,) and version_lt(COMPOSE_1_API_VERSION, oldest_api_version):
-        raise Unavailable(f"{text} It is too old for this engine.", advice=_INSTALL)
+    text = f"`{' '.join(compose_program())}` {compose_version()}."
+    if is_compose_1() and not compose_version().startswith(("1.28.", "1.29.")):
+        raise TfrigError(f"{text} It is too old for the Compose file's profiles.", advice=_INSTALL)
+    if is_compose_1() and version_lt(COMPOSE_1_API_VERSION, oldest_api_version):
+        raise TfrigError(f"{text} It is too old for this engine.", advice=_INSTALL)
     return Found(text)
 
 
@@ -84,7 +87,10 @@ class Compose:
     def explain(self, errors: str) -> str:
         """Compose 1 meets some bad values with a Python traceback, of which only the unindented lines say why."""
         lines = re.sub(r"(?m)^(Traceback \(most|During handling of).*\n( .*\n)*", "", errors).splitlines()
-        return "\n".join([*list(dict.fromkeys(filter(str.strip, lines)))[-6:], f"Check {self.files[0]}."])
+        advice = (
+            "Upgrade Compose." if re.search(r"client version \S+ is too old", errors) else f"Check {self.files[0]}."
+        )
+        return "\n".join([*list(dict.fromkeys(filter(str.strip, lines)))[-6:], advice])
 
     def write_env_file(self) -> None:
         """Let plain Compose, run beside the first file, see this cluster."""

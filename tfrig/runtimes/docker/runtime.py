@@ -18,6 +18,7 @@ from tfrig.plan.needs import Mount, Needs
 from tfrig.plan.shape import Shape
 from tfrig.runtimes.contract import NodeStatus, Prepared, Runtime
 from tfrig.runtimes.docker.additions import Additions, readable_copy
+from tfrig.runtimes.docker.checks import check_engine, engine_checks
 from tfrig.runtimes.docker.compose import compose_program
 from tfrig.runtimes.docker.faults import apply_fault
 from tfrig.runtimes.docker.nodes import ask_agents
@@ -44,13 +45,15 @@ class DockerRuntime(Runtime):
 
     @_naming_the_engine()
     def check(self) -> None:
-        self._stack.machine.check_engine()
+        check_engine(self._stack.machine)
         compose_program()
         find_base(self._stack.client)
 
     def checks(self, shape: Shape) -> Checks:
         file = read_compose_file(self._stack.file)
-        checks = self._stack.machine.checks(*file.counts(shape), shape.cpus or file.cpuset, shape.gpus, pull=False)
+        checks = engine_checks(
+            self._stack.machine, *file.counts(shape), shape.cpus or file.cpuset, shape.gpus, pull=False
+        )
         return {name: _naming_the_engine()(check) for name, check in checks.items()}
 
     @_naming_the_engine()

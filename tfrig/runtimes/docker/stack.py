@@ -20,13 +20,16 @@ from tfrig.host.console import say
 from tfrig.host.project import Project
 from tfrig.images.build import ensure_images, with_requirements
 from tfrig.plan.compose_file import PACKAGED, ComposeFile, read_compose_file
-from tfrig.plan.cpus import CpuPlan, describe_sharing, plan_cpus
+from tfrig.plan.cpus import CpuPlan, plan_cpus
 from tfrig.plan.gpus import gpus_for
 from tfrig.plan.shape import Shape, replica_count
-from tfrig.runtimes.docker.additions import GPU_IDS, Additions, write_gpu_overrides
-from tfrig.runtimes.docker.compose import Compose, compose_version
+from tfrig.runtimes.docker.additions import Additions
+from tfrig.runtimes.docker.checks import ONLY_AT_FIRST, engine_checks
+from tfrig.runtimes.docker.compose import Compose, is_compose_1
+from tfrig.runtimes.docker.gpu_override import GPU_IDS, write_gpu_overrides
 from tfrig.runtimes.docker.machine import Machine
-from tfrig.runtimes.docker.nodes import PROJECT_LABEL, Container, ask_agents, await_healthy, list_containers, pin
+from tfrig.runtimes.docker.nodes import PROJECT_LABEL, Container, list_containers
+from tfrig.runtimes.docker.starting import await_nodes, pin_and_start, those_without_gpus
 
 HASH_LABEL = "com.docker.compose.config-hash"
 ROLES = ("ps", "worker")
@@ -84,11 +87,11 @@ class Stack:
             counts = self._counts(shape, file, before, nodes, during_run)
             cpus = shape.cpus or (file.cpuset if file.cpuset != before.cpuset else before.cpus)
             state = State(scales=file.scales, cpuset=file.cpuset, cpus=cpus, gpus=shape.gpus or before.gpus)
-            checks = self.machine.checks(counts["worker"], counts["ps"], cpus, state.gpus, pull=True)
+            checks = engine_checks(self.machine, counts["worker"], counts["ps"], cpus, state.gpus, pull=True)
             if during_run:
                 checks = {"memory": checks["memory"]}
             elif not was_down:
-                del checks["compose"]  # it made these nodes, and Compose 1 takes half a second to give its version
+                checks = {name: check for name, check in checks.items() if name not in ONLY_AT_FIRST}
             require(checks, warn=was_down or state.gpus != before.gpus)
             pool = self.machine.cpu_pool(cpus)
             if during_run:
@@ -111,19 +114,7 @@ class Stack:
             if was_down and not self.project.is_scratch:
                 say(f"Starting the cluster {self.project.name}. It stays up until `tfrig down` or `make down`.")
             try:
-                for _ in range(2):  # once more for nodes that have lost their GPUs, which pinning too can cause
-                    if _fingerprint(compose, counts, nodes) != before.fingerprint:
-                        nodes = self._create(compose, counts, nodes, during_run)
-                    state.numbers = {role: [node.number for node in nodes if node.role == role] for role in ROLES}
-                    state.fingerprint = "" if during_run else _fingerprint(compose, counts, nodes)
-                    write_json(self.project.state / "cluster.json", state)
-                    changed = self._pin_and_start(plan)
-                    if not self._remove_those_without_gpus(has_gpus=bool(state.gpus)):
-                        break
-                    nodes = self.nodes()
-                else:
-                    raise TfrigError("New workers lost their GPUs at once. Check the driver with nvidia-smi.")
-                self._await_nodes(plan, verify_pins=changed)
+                self._start(compose, counts, plan, state, before.fingerprint, during_run)
             except BaseException:
                 if was_down:
                     self._remove_all()  # a first start that fails leaves nothing behind
@@ -168,8 +159,8 @@ class Stack:
     def _configure(self, file: ComposeFile, state: State) -> tuple[tuple[Path, ...], dict[str, str]]:
         """The Compose files and their variables, with the images built."""
         files: tuple[Path, ...] = (file.path,)
-        uid, gid = self.machine.container_user(os.getuid(), os.getgid())
-        variables = {"TFRIG_OWNER": str(os.getuid()), "TFRIG_USER": f"{uid}:{gid}"}
+        user = self.machine.container_user(os.getuid(), os.getgid())
+        variables = {"TFRIG_OWNER": str(os.getuid()), "TFRIG_USER": user}
         if state.gpus:
             variables[GPU_IDS] = ",".join(gpu.uuid for gpu in gpus_for(state.gpus))
             own = file.path.with_name("compose.gpu.yaml")
@@ -177,10 +168,37 @@ class Stack:
             files += write_gpu_overrides(self.project.state, self.machine, template, variables[GPU_IDS])
         images = ensure_images(self.client, cuda=bool(state.gpus))
         if state.additions.mounts:
-            files += (state.additions.write_override(self.project.state, self.machine),)
+            files += (state.additions.write_override(self.project.state, self.machine, file.path),)
         if state.additions.requirements:
             images = with_requirements(self.client, images, state.additions.requirements, cuda=bool(state.gpus))
         return files, variables | {"TFRIG_NODE_IMAGE": images.node, "TFRIG_TRAINER_IMAGE": images.trainer}
+
+    def _start(
+        self, compose: Compose, counts: dict[str, int], plan: CpuPlan, state: State, fingerprint: str, during_run: bool
+    ) -> None:
+        """Create what is missing, save ``state`` and start it all. Workers that lost their GPUs get one more turn."""
+        pinned: dict[str, list[int]] = {}
+        for is_last_turn in (False, True):
+            if _fingerprint(compose, counts, nodes := self.nodes()) != fingerprint:
+                nodes = self._create(compose, counts, nodes, during_run)
+            state.numbers = {role: [node.number for node in nodes if node.role == role] for role in ROLES}
+            state.fingerprint = "" if during_run else _fingerprint(compose, counts, nodes)
+            write_json(self.project.state / "cluster.json", state)
+            pinned |= pin_and_start(self.client, self.project.name, plan)
+            lost = those_without_gpus(self.client, self.project.name, has_gpus=bool(state.gpus))
+            if lost and is_last_turn:
+                raise TfrigError(f"{lost[0].name} has lost its GPU too. Check the driver with nvidia-smi.")
+            for node in lost:
+                then = "This run keeps the GPU, and the next recreates the node" if during_run else "It is recreated"
+                say(
+                    f"{node.name} has lost access to its GPU, as a container can at a `systemctl daemon-reload` or a "
+                    f"change of its CPUs. {then}. `nvidia-ctk system create-dev-char-symlinks` is a lasting cure."
+                )
+            if during_run or not lost:
+                break
+            for node in lost:
+                self.remove(node)
+        await_nodes(self.client, self.project.name, pinned, but=lost)
 
     def _create(
         self, compose: Compose, counts: dict[str, int], old: Sequence[Container], during_run: bool
@@ -198,70 +216,12 @@ class Stack:
 
     def _remove_what_compose_1_cannot_recreate(self, compose: Compose, nodes: Sequence[Container]) -> None:
         """To recreate a container, it reads a field of the image that Engine 26 leaves out."""
-        if version_lt(self.client.api.api_version, "1.44") or compose_version() >= (2,):
+        if version_lt(self.client.api.api_version, "1.44") or not is_compose_1():
             return
         current = compose.run("config", "--hash", ",".join(ROLES)).split()
         for node in nodes:
             if self.client.api.inspect_container(node.id)["Config"]["Labels"].get(HASH_LABEL) not in current:
                 self.remove(node)
-
-    def _planned(self, plan: CpuPlan) -> dict[Container, list[int]]:
-        sets = {"ps": iter(plan.ps), "worker": iter(plan.workers)}
-        return {c: plan.trainer if c.role == "trainer" else next(sets[c.role], plan.trainer) for c in self.containers()}
-
-    def _pin_and_start(self, plan: CpuPlan) -> bool:
-        """Returns whether that changed any node."""
-        planned = self._planned(plan)
-
-        def settle(container: Container) -> bool:
-            if container.role == "trainer":
-                with suppress(docker.errors.NotFound):  # its run may end at any moment
-                    pin(self.client, container, planned[container])
-                return False
-            changed = pin(self.client, container, planned[container])
-            if container.state in ("created", "exited"):
-                self.client.api.start(container.id)
-                return True
-            return changed
-
-        with ThreadPoolExecutor(4) as pool:
-            return any(list(pool.map(settle, planned)))
-
-    def _remove_those_without_gpus(self, has_gpus: bool) -> bool:
-        """Returns whether there were any. A health check shows the loss only after ten seconds."""
-        doubtful = [
-            node for node in self.nodes() if node.health == "unhealthy" or (has_gpus and node.health == "healthy")
-        ]
-        agents = ask_agents(self.client, doubtful)
-        lost = [node for node in doubtful if node.name in agents and agents[node.name].gpus_lost]
-        for node in lost:
-            say(
-                f"{node.name} has lost its GPU, as containers can at a `systemctl daemon-reload` or a change of their "
-                "CPUs, so it is recreated. See `nvidia-ctk system create-dev-char-symlinks` for a lasting cure."
-            )
-            self.remove(node)
-        return bool(lost)
-
-    def _await_nodes(self, plan: CpuPlan, verify_pins: bool) -> None:
-        nodes = [node for node in self.nodes() if node.health not in ("paused", "disconnected")]
-        await_healthy(self.client, self.project.name, {node.id for node in nodes})
-        for node in self.nodes():
-            if node.health in ("paused", "disconnected"):
-                say(f"{node.name} is {node.health}. `tfrig fault clear {node.name}` brings it back.")
-        if not verify_pins:
-            return
-        reports = ask_agents(self.client, nodes)
-        wanted = {container.name: cpus for container, cpus in self._planned(plan).items()}
-        if unpinned := [name for name, report in reports.items() if report.cpus != wanted.get(name)]:
-            say(
-                f"Not pinned: the engine did not apply the CPU sets of {', '.join(unpinned)}. "
-                "A rootless engine needs the cpuset controller delegated to it."
-            )
-        workers = {
-            node.name: reports[node.name].cpus or [] for node in nodes if node.role == "worker" and node.name in reports
-        }
-        if sharing := describe_sharing(workers):
-            say(f"Workers share cores: {sharing}")
 
     def remove(self, container: Container) -> None:
         try:

@@ -15,7 +15,8 @@ from tfrig.common.folder import RunFolder
 from tfrig.images.engine import ENGINE_ERRORS, UNPRIVILEGED_UID
 from tfrig.plan.needs import Mount
 from tfrig.runs.folders import add_note
-from tfrig.runtimes.docker.additions import GPU_IDS, write_trainer_override
+from tfrig.runtimes.docker.additions import write_trainer_override
+from tfrig.runtimes.docker.gpu_override import GPU_IDS
 from tfrig.runtimes.docker.nodes import out_of_memory
 from tfrig.runtimes.docker.stack import TRAINER_STOP_SECONDS, Stack
 from tfrig.runtimes.trainer import KILLED, Trainer
@@ -37,6 +38,7 @@ class TrainerContainer(Trainer):
         override = write_trainer_override(
             stack.project.state,
             stack.machine,
+            stack.file,
             [*mounts, Mount(folder.path, inside, read_only=False)],
             cpus=compose.variables["TFRIG_CPUS"] if has_whole_machine else None,
             gpus=compose.variables.get(GPU_IDS) if has_whole_machine else None,

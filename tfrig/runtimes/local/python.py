@@ -52,15 +52,17 @@ def check_python() -> Found:
 def tensorflow_checks(cuda: bool) -> Checks:
     def check_tensorflow() -> Found:
         own = first_installed(*TENSORFLOWS)
-        instead = f"tfrig uses its locked TensorFlow, from {cache_folder('packages')}."
+        instead = "tfrig uses its locked TensorFlow, from its cache."
         if own and (lacking := _lacking(cuda)):
             advice = f"Your packages stay as they are. To use them, install {lacking}."
             return Found(f"Your TensorFlow {own.version} is not used: {instead}", advice)
         return Found(f"Your own, {own.version}." if own else f"You have none, so {instead}")
 
     def check_room() -> Found:
-        to_install = _lacking(cuda) and not packages_folder("tensorflow", _inputs(cuda)).exists()
-        return check_disk({Path.cwd(): 0, cache_folder(): INSTALL_BYTES[cuda] if to_install else 0})
+        needed = {Path.cwd(): 0}
+        if _lacking(cuda) and not packages_folder("tensorflow", _inputs(cuda)).exists():
+            needed[cache_folder()] = INSTALL_BYTES[cuda]
+        return check_disk(needed)
 
     return {"python": check_python, "tensorflow": check_tensorflow, "disk": check_room}
 

@@ -45,6 +45,7 @@ class NodeClient(ABC):
 
     address: Address
     cpus: list[int] | None = None
+    uses_gpu = False
     lost: NodeLoss | None = None
 
     @abstractmethod
@@ -133,7 +134,7 @@ class AgentClient(NodeClient):
         """A process with a GPU may work without the CPU, so it never counts as idle."""
         since = self._status.clock_seconds - seconds
         use = cpu_use([sample for sample in list(self._samples) if sample.seconds >= since])
-        return use is not None and use < IDLE_CPUS and not self._status.gpu
+        return use is not None and use < IDLE_CPUS and not self.uses_gpu
 
     def release(self) -> None:
         with self._talking, suppress(TfrigError), closing(self._connection):
@@ -167,7 +168,7 @@ class AgentClient(NodeClient):
         self._offset_error += 1e-4 * POLL_SECONDS
         if round_trip < self._offset_error:
             self._offset_error, self._clock_offset = round_trip, sent + round_trip / 2 - status.clock_seconds
-        self.cpus = status.cpus
+        self.cpus, self.uses_gpu = status.cpus, bool(status.gpu)
         self._samples.extend(status.samples)
         recorder.node(name, self.address.role)
         recorder.add_status(name, status, self._clock_offset)

@@ -97,9 +97,12 @@ class WorkerPool:
         self._check_not_deserted(all_given_up=bool(alive))
 
     def restart_repinned(self) -> None:
-        """An idle worker whose CPU set has changed gets a server with thread pools to suit, and keeps its optimizer."""
+        """An idle worker whose CPU set has changed gets a server with thread pools to suit, and keeps its optimizer.
+
+        One with a GPU keeps its server: under systemd, the change can close the GPU to the node's new processes.
+        """
         for node in self.idle:
-            if node.cpus != self._workers[node].cpus:
+            if node.cpus != self._workers[node].cpus and not node.uses_gpu:
                 self._workers[node].handing_over = self._exchange.read_optimizer(node)
                 self.begin_call([node], 1)
 

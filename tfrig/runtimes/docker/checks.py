@@ -1,0 +1,155 @@
+"""What is checked of an engine before a cluster starts on it. Nothing is built."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import docker
+
+from tfrig.common.errors import InputError, TfrigError, Unavailable
+from tfrig.host.checks import Checks, Found, check_disk
+from tfrig.host.paths import cache_folder
+from tfrig.images.base import find_base, held_base, wanted_base
+from tfrig.images.build import has_tensorflow
+from tfrig.images.calls import run_python
+from tfrig.images.engine import engine_address, explanation
+from tfrig.images.tensorflow_layer import platform_of
+from tfrig.images.wheels import lock_file
+from tfrig.plan.cpus import describe_pool
+from tfrig.plan.gpus import describe_gpus, gpus_for, list_gpus
+from tfrig.plan.shape import check_memory
+from tfrig.runtimes.docker.compose import check_compose
+from tfrig.runtimes.docker.machine import Machine
+
+OLDEST_API_VERSION = "1.41"  # Engine 20.10
+#: What the first build takes at its peak, in tfrig's cache and in the engine's folder. CUDA's are estimates.
+WHEELS_BYTES = {False: 500 << 20, True: 4 << 30}
+BUILD_BYTES = {False: 3 << 30, True: 14 << 30}
+#: These hold for as long as a cluster is up, and take most of a second each.
+ONLY_AT_FIRST = ("compose", "mounts")
+
+
+def engine_checks(machine: Machine, workers: int, ps: int, cpus: str | None, gpus: str | None, *, pull: bool) -> Checks:
+    """With no base image and no leave to ``pull`` one, they leave out what takes a container."""
+    return {
+        "engine": lambda: check_engine(machine),
+        "compose": lambda: check_compose(machine.client.version().get("MinAPIVersion", "1.0")),
+        "cgroups": lambda: _check_cgroups(machine),
+        "memory": lambda: check_memory(workers, ps, machine.info["MemTotal"]),
+        "base image": lambda: _check_base(machine.client, pull),
+        "cpus": lambda: _check_cpus(machine, cpus, workers),
+        "gpus": lambda: _check_gpus(machine, gpus),
+        "mounts": lambda: _check_mounts(machine),
+        "disk": lambda: _check_disk(machine, cuda=bool(gpus)),
+    }
+
+
+def check_engine(machine: Machine) -> Found:
+    version, address = machine.client.version(), engine_address()
+    if any("podman" in part["Name"].lower() for part in version.get("Components") or ()):
+        raise Unavailable(
+            f"The engine at {address} is Podman {version['Version']}, which tfrig does not support.",
+            advice="Use Docker, or set TFRIG_RUNTIME=local for `tfrig train` and `tfrig run`.",
+        )
+    if version["Os"] != "linux":
+        raise Unavailable(f"The engine runs {version['Os']} containers.", advice="Switch it to Linux containers.")
+    lock_file(version["Arch"], cuda=False)
+    text = f"Docker {version['Version']} for {version['Arch']}{', rootless' * machine.has('rootless')}, at {address}."
+    if docker.utils.version_lt(version["ApiVersion"], OLDEST_API_VERSION):
+        return Found(text, "tfrig is tested with 20.10 and later. Upgrade it if anything fails.")
+    forced = os.environ.get("DOCKER_DEFAULT_PLATFORM")
+    if forced and forced.split("/")[:2] != ["linux", version["Arch"]]:
+        advice = "Unset it before you use plain Compose on this cluster."
+        return Found(f"{text} tfrig builds for that, and ignores DOCKER_DEFAULT_PLATFORM={forced}.", advice)
+    return Found(text)
+
+
+def _check_cgroups(machine: Machine) -> Found:
+    text = f"Version {machine.info.get('CgroupVersion', 1)}, with the driver {machine.info.get('CgroupDriver')}."
+    uses = {"CPUSet": "pin nodes", "CpuCfsQuota": "slow a node", "MemoryLimit": "limit memory"}
+    if not (lacking := [use for key, use in uses.items() if not machine.info.get(key)]):
+        return Found(text)
+    advice = "Enable the cpuset, cpu and memory controllers on the engine's machine."
+    if machine.has("rootless"):
+        advice = "A rootless engine needs cgroup v2, and `Delegate=cpu cpuset memory` in systemd's user@.service."
+    return Found(f"{text} The engine cannot {' or '.join(lacking)}.", advice)
+
+
+def _check_base(client: docker.DockerClient, pull: bool) -> Found:
+    if not (base := find_base(client) if pull else held_base(client)):
+        return Found(f"{wanted_base()} will be pulled. Where no registry is reachable, `make base-image` makes one.")
+    if has_tensorflow(client, cuda=False):
+        return Found(f"{base}, with TensorFlow built on it.")
+    return Found(f"{base}, with Python {platform_of(client, base).python_version}. The first `up` builds on it.")
+
+
+def _check_cpus(machine: Machine, requested: str | None, workers: int) -> Found:
+    if not held_base(machine.client):
+        return Found(f"{machine.info['NCPU']} CPUs. Their cores are read once the base image is there.")
+    return describe_pool(machine.cpu_pool(requested), workers)
+
+
+def _check_gpus(machine: Machine, requested: str | None) -> Found:
+    """Try the reservation on a throw-away container, before any of the cluster depends on it."""
+    gpus = gpus_for(requested)
+    found = describe_gpus(gpus)
+    if not (gpus and (base := held_base(machine.client))):
+        return found
+    lock_file(machine.client.version()["Arch"], cuda=True)
+    ids = machine.device_ids([gpu.uuid for gpu in gpus])
+    request = docker.types.DeviceRequest(driver="nvidia", device_ids=ids, capabilities=[["gpu"]])
+    try:
+        run_python(machine.client, base, "", device_requests=[request])
+    except docker.errors.APIError as error:
+        raise InputError(
+            f"The Docker engine cannot give a container GPUs ({error.explanation}).",
+            advice="Install the NVIDIA Container Toolkit and restart Docker, or leave out --gpus.",
+        ) from None
+    if machine.is_wsl and len(gpus) < len(list_gpus()):
+        text = f"{found.text} Under WSL2 a container gets every GPU, and only TensorFlow is kept to these."
+        return Found(text, "A script that sets CUDA_VISIBLE_DEVICES itself can reach the others.")
+    return found
+
+
+def _check_mounts(machine: Machine) -> Found:
+    """A run's containers write in its folder. Failing that is only a warning, since `up` alone mounts nothing."""
+    if not (base := held_base(machine.client)):
+        return Found("They are tried once the base image is there.")
+    if problem := _try_to_write(machine, base):
+        advice = (
+            "Runs need the engine to share this machine's folders: run tfrig where the engine is, or see its settings."
+        )
+        if machine.info.get("DockerRootDir", "").startswith("/var/snap/"):
+            advice = "Docker's snap is confined too tightly for tfrig. Install Docker from a package in its place."
+        return Found(f"A container could not write in a folder of yours: {problem}", advice)
+    if lifted := [name for option, name in (("userns", "userns-remap"), ("selinux", "SELinux")) if machine.has(option)]:
+        return Found(
+            f"Containers that mount your files are exempted from the engine's {' and '.join(lifted)}.",
+            "They still have no root, capability or outside network. TFRIG_RUNTIME=local uses no containers.",
+        )
+    return Found("A container could write in a folder of yours.")
+
+
+def _try_to_write(machine: Machine, base: str) -> str | None:
+    """As confined as a node is. Returns what went wrong."""
+    options = machine.mount_settings() | {"user": machine.container_user(os.getuid(), os.getgid()), "cap_drop": ["ALL"]}
+    options["security_opt"] = ["no-new-privileges:true", *options.get("security_opt", ())]
+    with tempfile.TemporaryDirectory(dir=cache_folder("projects"), prefix=".probe-") as folder:
+        if os.getuid() == 0:
+            os.chown(folder, *map(int, options["user"].split(":")))
+        mounts = [docker.types.Mount("/probe", folder, type="bind")]
+        try:
+            run_python(machine.client, base, "open('/probe/written', 'w')", mounts=mounts, **options)
+        except (TfrigError, docker.errors.APIError) as error:
+            reason = explanation(error).removesuffix(getattr(error, "advice", "")).strip()
+            return f"{reason.splitlines()[-1].rstrip('.')}."
+        return None if Path(folder, "written").exists() else "its file did not arrive here."
+
+
+def _check_disk(machine: Machine, cuda: bool) -> Found:
+    to_build = not has_tensorflow(machine.client, cuda=cuda)
+    needed = {Path.cwd(): 0, cache_folder(): WHEELS_BYTES[cuda] * to_build}
+    if folder := machine.image_folder():
+        return check_disk(needed | {folder: BUILD_BYTES[cuda] * to_build})
+    text, advice = check_disk(needed)
+    return Found(f"{text} The engine's own disk cannot be seen from here.", advice)
