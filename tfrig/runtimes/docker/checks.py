@@ -132,14 +132,14 @@ def _check_mounts(machine: Machine) -> Found:
 
 def _try_to_write(machine: Machine, base: str) -> str | None:
     """As confined as a node is. Returns what went wrong."""
-    options = machine.mount_settings() | {"user": machine.container_user(os.getuid(), os.getgid()), "cap_drop": ["ALL"]}
-    options["security_opt"] = ["no-new-privileges:true", *options.get("security_opt", ())]
+    user, options = machine.container_user(os.getuid(), os.getgid()), machine.mount_settings()
+    options |= {"cap_drop": ["ALL"], "security_opt": ["no-new-privileges:true", *options.get("security_opt", ())]}
     with tempfile.TemporaryDirectory(dir=cache_folder("projects"), prefix=".probe-") as folder:
         if os.getuid() == 0:
-            os.chown(folder, *map(int, options["user"].split(":")))
+            os.chown(folder, *map(int, user.split(":")))
         mounts = [docker.types.Mount("/probe", folder, type="bind")]
         try:
-            run_python(machine.client, base, "open('/probe/written', 'w')", mounts=mounts, **options)
+            run_python(machine.client, base, "open('/probe/written', 'w')", mounts=mounts, user=user, **options)
         except (TfrigError, docker.errors.APIError) as error:
             reason = explanation(error).removesuffix(getattr(error, "advice", "")).strip()
             return f"{reason.splitlines()[-1].rstrip('.')}."
