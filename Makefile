@@ -66,13 +66,13 @@ OTHER_PYTHON := $(if $(filter command line,$(origin PYTHON)),$(shell $(SAME_PYTH
 
 $(HOST): locks/host.txt pyproject.toml $(OTHER_PYTHON)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "tfrig needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12" >&2; exit 2; }
+		{ echo "tfrig needs Python 3.11 or later. Name one, as in: make PYTHON=python3.14" >&2; exit 2; }
 	@$(PYTHON) -c 'import sys; sys.exit(sys.platform in ("win32", "cygwin", "msys"))' || \
 		{ echo "tfrig does not run on Windows itself. Clone it inside WSL2 (wsl --install)." >&2; exit 2; }
 	@echo "Setting up the Python environment in .venv$(if $(and $(OTHER_PYTHON),$(wildcard .venv)), anew: it was made with another Python)" >&2
 	@[ -z "$(OTHER_PYTHON)" ] && $(BIN)/python -m pip --version >/dev/null 2>&1 || $(PYTHON) -m venv --clear .venv >&2
 	@$(INSTALL) --require-hashes -r locks/host.txt || \
-		{ echo "If pip reached its index, it has no wheel for this Python. Name another, as in: make PYTHON=python3.12" >&2; exit 2; }
+		{ echo "If pip reached its index, it has no wheel for this Python. Name another, as in: make PYTHON=python3.14" >&2; exit 2; }
 	@$(INSTALL) --no-build-isolation --editable .
 	@touch $@
 

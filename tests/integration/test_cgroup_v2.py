@@ -11,6 +11,7 @@ from engines import virtual_machine
 from rig import eventually
 from tfrig.common.protocol import AgentStatus, Launch, Request
 from tfrig.common.topology import Cpu
+from tfrig.plan.compose_file import PACKAGED
 from tfrig.plan.cpus import plan_cpus
 from tfrig.runtimes.docker import nodes
 from tfrig.runtimes.docker.checks import engine_checks
@@ -85,7 +86,7 @@ def kernels(engine, container, name):
 
 
 def test_the_checks_see_version_2(engine):
-    assert engine_checks(Machine(engine), 2, 1, None, None, pull=False)["cgroups"]() == (
+    assert engine_checks(Machine(engine), PACKAGED, 2, 1, None, None, pull=False)["cgroups"]() == (
         "Version 2, with the driver cgroupfs.",
         "",
     )

@@ -11,6 +11,7 @@ import yaml
 
 from rig import RELEASED, REPOSITORY, eventually
 from tfrig.api import diagnose
+from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder
 from tfrig.host.project import Project
 from tfrig.images import build
@@ -138,3 +139,11 @@ def test_doctor_passes_here_and_leaves_nothing(needs_docker, tmp_path, monkeypat
     assert "could write" in found["mounts"] or "exempted" in found["mounts"]
     assert len(created) >= 2 and not {c["Id"] for c in created} & {c["Id"] for c in client.api.containers(all=True)}
     assert list(tmp_path.glob("tfrig/projects/.probe*")) == []
+
+
+def test_doctor_and_a_first_up_refuse_a_file_that_compose_does(own_rig):
+    own_rig.edit(worker="restrat: always")
+    (row,) = [check for check in diagnose(None, own_rig.file).checks if check.status == "failed"]
+    with pytest.raises(InputError, match="restrat") as refusal:
+        own_rig.cluster().up()
+    assert (row.name, f"{row.found} {row.advice}") == ("compose file", str(refusal.value))

@@ -95,6 +95,7 @@ def engine(tmp_path, monkeypatch):
     for module in (machine, checks, tensorflow_layer):
         monkeypatch.setattr(module, "run_python", engine.run_python)
     monkeypatch.setattr(compose, "compose_program", lambda: ("docker", "compose"))
+    monkeypatch.setattr(compose.Compose, "run", lambda *_: "")
     monkeypatch.setattr(compose, "compose_version", lambda: engine.compose)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=engine.free_bytes))
     return engine
@@ -161,6 +162,17 @@ def test_doctor_and_up_say_the_same_of_a_trouble(engine, tfrig, monkeypatch, nam
         assert (runtime, ended, errors) == ("docker", "builds", f"Warning: {sentence}\n")
 
 
+def test_files_that_cannot_be_read_and_an_absent_base_are_rows_like_any_other(engine, tfrig, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text("{,")
+    (tmp_path / "broken.yaml").write_text("services: [")
+    monkeypatch.setenv("TFRIG_BASE_IMAGE", "tfrig-tensorflow:misspelt")
+    status, output, _ = tfrig("doctor", "--json", "-f", "broken.yaml")
+    rows = {check["name"]: check for check in json.loads(output)["checks"] if check["status"] != "ok"}
+    assert (status, list(rows)) == (1, ["compose file", "engine", "base image"])
+    assert "at line" in rows["compose file"]["found"] and rows["compose file"]["advice"] == "Correct that line."
+    assert "config.json is ignored" in rows["engine"]["found"] and "TFRIG_BASE_IMAGE" in rows["base image"]["found"]
+
+
 def test_one_failure_hides_no_other(engine, tfrig):
     engine.free_bytes, engine.facts["MemTotal"] = 0, GIB
     assert [check["name"] for check in troubles(tfrig)[1]] == ["memory", "disk"]
@@ -198,7 +210,7 @@ def test_under_wsl2_asking_for_some_gpus_says_that_containers_get_all(engine, gp
         ({"DOCKER_HOST": "unix:///nonexistent"}, "nothing answers at unix:///nonexistent"),
         ({"DOCKER_HOST": "ssh://me@127.0.0.1:1"}, "another machine, ssh://me@127.0.0.1:1"),
         ({"DOCKER_CONTEXT": "far"}, "another machine, ssh://me@127.0.0.1:1"),
-        ({"DOCKER_CONTEXT": "gone"}, "context gone does not exist"),
+        ({"DOCKER_CONTEXT": "gone"}, "context gone does not exist, and DOCKER_CONTEXT"),
         ({"DOCKER_HOST": "nonsense://"}, "settings cannot be used"),
     ],
 )

@@ -2,11 +2,11 @@
 
 from pydantic import BaseModel
 
-from tfrig.common.errors import Unavailable
+from tfrig.common.errors import InputError, Unavailable
 from tfrig.host.checks import CheckResult, Checks, attempt, failure
 from tfrig.host.paths import given
 from tfrig.host.project import Project
-from tfrig.plan.compose_file import find_compose_file
+from tfrig.plan.compose_file import PACKAGED, find_compose_file, read_compose_file
 from tfrig.plan.gpus import has_driver
 from tfrig.plan.shape import Shape
 from tfrig.runtimes.choice import open_named, requested_runtime
@@ -20,7 +20,13 @@ class Diagnosis(BaseModel):
 
 
 def diagnose(project: str | None, file: str | None) -> Diagnosis:
-    place = Project(project), find_compose_file(given("-f", file))
+    place, unreadable = (Project(project), find_compose_file(given("-f", file))), []
+    try:
+        read_compose_file(place[1])
+    except InputError as error:  # the other checks then go by the packaged file
+        place, unreadable = (place[0], PACKAGED), [failure("compose file", error)]
+
+    settled = {result.name for result in unreadable}
 
     def examine(name: str) -> list[CheckResult]:
         try:
@@ -32,14 +38,15 @@ def diagnose(project: str | None, file: str | None) -> Diagnosis:
         optional: Checks = {} if "python" in needed else {"python": check_python}
         if "gpus" in needed and has_driver():
             optional["gpus"] = runtime.checks(Shape(gpus="all"))["gpus"]
-        results = [attempt(*check) for check in (needed | optional).items()]
+        checks = {name: check for name, check in (needed | optional).items() if name not in settled}
+        results = unreadable + [attempt(*check) for check in checks.items()]
         return [_at_most_a_warning(result) if result.name in optional else result for result in results]
 
     runtime = requested_runtime() or "docker"
     shown = deciding = examine(runtime)
-    if not requested_runtime() and (unavailable := [result for result in shown if result.is_unavailable]):
+    if not requested_runtime() and (gone := [result for result in shown if result.is_unavailable]):
         runtime, deciding = "local", examine("local")
-        shown = unavailable + deciding
+        shown = [result for result in shown if result.name == "engine" or result in gone] + deciding
     return Diagnosis(ok=not _failed(shown), runtime=None if _failed(deciding) else runtime, checks=shown)
 
 

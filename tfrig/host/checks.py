@@ -54,9 +54,11 @@ def attempt(name: str, check: Callable[[], Found]) -> CheckResult:
 
 
 def failure(name: str, error: TfrigError) -> CheckResult:
-    found = str(error).removesuffix(error.advice).strip()
+    found, advice = str(error).removesuffix(error.advice).strip(), error.advice
+    if not advice and ". " in found:  # every message of ours ends with the next step
+        found, advice = found[: found.rindex(". ") + 1], found.rpartition(". ")[2]
     gone = isinstance(error, Unavailable)
-    return CheckResult(name=name, status="failed", found=found, advice=error.advice or None, is_unavailable=gone)
+    return CheckResult(name=name, status="failed", found=found, advice=advice or None, is_unavailable=gone)
 
 
 def check_system() -> None:

@@ -9,6 +9,7 @@ import docker
 import requests
 import urllib3
 from docker.context.config import get_current_context_name
+from docker.utils.config import find_config_file
 
 from tfrig.common.errors import Unavailable
 
@@ -42,17 +43,28 @@ def engine_address() -> str:
 def connect() -> docker.DockerClient:
     """A client for the engine that the ``docker`` command would use."""
     try:
-        # Given a context that does not exist, the SDK would go to the default engine without a word.
-        context = os.environ.get("DOCKER_CONTEXT") or get_current_context_name()
-        if context and not os.environ.get("DOCKER_HOST") and not docker.ContextAPI.get_context(context):
-            raise docker.errors.DockerException(f"the context {context} does not exist")
+        _check_context()
         client = docker.from_env(timeout=API_TIMEOUT_SECONDS)
         client.ping()
+    except Unavailable:
+        raise
     except Exception as error:  # the SDK passes on whatever its transports and its files' parsers raise
         raise _why_not_connected(error) from error
     # Our builds are offline. The SDK would ask every credential helper for them, and fail on one that is gone.
     client.api._set_auth_headers = lambda headers: None
     return client
+
+
+def _check_context() -> None:
+    """Given a context that does not exist, the SDK would go to the default engine without a word."""
+    named = os.environ.get("DOCKER_CONTEXT")
+    context = named or get_current_context_name()
+    if context and not os.environ.get("DOCKER_HOST") and not docker.ContextAPI.get_context(context):
+        source = "DOCKER_CONTEXT" if named else find_config_file()
+        raise Unavailable(
+            f"The Docker context {context} does not exist, and {source} names it.",
+            advice="Unset DOCKER_CONTEXT." if named else "Run `docker context use default`.",
+        )
 
 
 def _why_not_connected(error: Exception) -> Unavailable:
@@ -72,7 +84,8 @@ def _why_not_connected(error: Exception) -> Unavailable:
             f"Docker's settings cannot be used: {str(error).rstrip('.')}.",
             advice="Check the variables that start with DOCKER_, and `docker context ls`.",
         )
+    chosen = "Check DOCKER_HOST, which names that address. " if os.environ.get("DOCKER_HOST") else ""
     return Unavailable(
         f"The Docker engine is not running or not installed: nothing answers at {address}.",
-        advice="Start Docker (or Docker Desktop), and check it with `docker info`.",
+        advice=f"{chosen}Start Docker (or Docker Desktop), and check it with `docker info`.",
     )

@@ -55,13 +55,16 @@ def install_requirements(file: Path, lock: Path, platform: Platform | None) -> P
             with progress(f"Downloading the packages of {file.name}"):
                 install(folder)
         except UvFailed as error:
+            if "Couldn't parse" in str(error) or "Unexpected" in str(error).partition("\n")[0]:
+                reason = re.sub(r"\A.*\n\s*(?:[Cc]aused by|cause):\s*", "", str(error))
+                raise InputError(f"{file} has a line that is no requirement: {reason}\nCorrect that line.") from None
             if "No solution found" not in str(error):
                 advice = "Check those lines, and pip's index and proxy settings (`pip config list`)."
                 raise TfrigError(f"The packages of {file} could not be installed:\n{error}\n{advice}") from None
             raise InputError(
                 f"{file} cannot be met with wheels for Python {python}{' on Linux' if platform else ''} beside "
                 f"tfrig's TensorFlow {pinned['tensorflow']} and the packages that it is locked with ({lock}).\n"
-                f"{error}\nLoosen or remove the lines that this names."
+                f"{error}\nCheck the spelling of what this names, and loosen or remove its pin."
             ) from None
 
     inputs = requirements_key(file) + locked.encode() + repr(platform or sys.implementation.cache_tag).encode()

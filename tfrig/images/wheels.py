@@ -128,7 +128,9 @@ def run_pip(step: str, locked: str, *arguments: str) -> None:
         log, total = Path(scratch, "log"), locked.count("==")
 
         def how_far() -> str:
-            names = re.findall(r"^Collecting ([\w.-]+)", log.read_text(errors="replace"), re.MULTILINE)
+            if "Installing collected" in (text := log.read_text(errors="replace")):
+                return f"unpacking {total} packages"
+            names = re.findall(r"^Collecting ([\w.-]+)", text, re.MULTILINE)
             return f"package {len(names)} of {total}, {names[-1]}" if names else ""
 
         # Wheels only: a build from source would take minutes to fail, and not say that the platform is the cause.

@@ -1,10 +1,12 @@
 """What is checked of an engine before a cluster starts on it. Nothing is built."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
 
 import docker
+from docker.utils.config import find_config_file
 
 from tfrig.common.errors import InputError, TfrigError, Unavailable
 from tfrig.host.checks import Checks, Found, check_disk
@@ -18,7 +20,7 @@ from tfrig.images.wheels import lock_file
 from tfrig.plan.cpus import describe_pool
 from tfrig.plan.gpus import describe_gpus, gpus_for, list_gpus
 from tfrig.plan.shape import check_memory
-from tfrig.runtimes.docker.compose import check_compose
+from tfrig.runtimes.docker.compose import Compose, check_compose
 from tfrig.runtimes.docker.machine import Machine
 
 OLDEST_API_VERSION = "1.41"  # Engine 20.10
@@ -26,14 +28,17 @@ OLDEST_API_VERSION = "1.41"  # Engine 20.10
 WHEELS_BYTES = {False: 500 << 20, True: 4 << 30}
 BUILD_BYTES = {False: 3 << 30, True: 14 << 30}
 #: These hold for as long as a cluster is up, and take most of a second each.
-ONLY_AT_FIRST = ("compose", "mounts")
+ONLY_AT_FIRST = ("compose", "compose file", "mounts")
 
 
-def engine_checks(machine: Machine, workers: int, ps: int, cpus: str | None, gpus: str | None, *, pull: bool) -> Checks:
+def engine_checks(
+    machine: Machine, file: Path, workers: int, ps: int, cpus: str | None, gpus: str | None, *, pull: bool
+) -> Checks:
     """With no base image and no leave to ``pull`` one, they leave out what takes a container."""
     return {
         "engine": lambda: check_engine(machine),
         "compose": lambda: check_compose(machine.client.version().get("MinAPIVersion", "1.0")),
+        "compose file": lambda: _check_file(file),
         "cgroups": lambda: _check_cgroups(machine),
         "memory": lambda: check_memory(workers, ps, machine.info["MemTotal"]),
         "base image": lambda: _check_base(machine.client, pull),
@@ -61,7 +66,25 @@ def check_engine(machine: Machine) -> Found:
     if forced and forced.split("/")[:2] != ["linux", version["Arch"]]:
         advice = "Unset it before you use plain Compose on this cluster."
         return Found(f"{text} tfrig builds for that, and ignores DOCKER_DEFAULT_PLATFORM={forced}.", advice)
+    try:
+        json.loads(Path(settings).read_bytes() if (settings := find_config_file()) else b"{}")
+    except (OSError, ValueError) as error:
+        return Found(f"{text} Its client's {settings} is ignored: {error}.", "Correct or remove that file.")
     return Found(text)
+
+
+def _check_file(file: Path) -> Found:
+    """By Compose itself. The variables that `up` sets later get values that will do for reading it."""
+    images = dict.fromkeys(("TFRIG_NODE_IMAGE", "TFRIG_TRAINER_IMAGE"), "tfrig")
+    numbers = dict.fromkeys(("TFRIG_OWNER", "TFRIG_USER", "TFRIG_CPUS", "TFRIG_TRAINER_CPUS"), "0")
+    try:
+        Compose("tfrig", (file,), images | numbers).run("config", "--quiet")
+    except Unavailable:
+        return Found(f"{file} is read once Compose is there.")
+    except TfrigError as error:
+        found, _, advice = str(error).rpartition("\n")
+        raise InputError(" ".join(found.split()), advice=advice) from None
+    return Found(f"Compose can read {file}.")
 
 
 def _check_cgroups(machine: Machine) -> Found:
@@ -77,6 +100,9 @@ def _check_cgroups(machine: Machine) -> Found:
 
 def _check_base(client: docker.DockerClient, pull: bool) -> Found:
     if not (base := find_base(client) if pull else held_base(client)):
+        if os.environ.get("TFRIG_BASE_IMAGE"):
+            text = f"TFRIG_BASE_IMAGE names {wanted_base()!r}, which the engine does not hold."
+            return Found(text, "`up` will try to pull it. Check the name, or unset the variable.")
         return Found(f"{wanted_base()} will be pulled. Where no registry is reachable, `make base-image` makes one.")
     if has_tensorflow(client, cuda=False):
         return Found(f"{base}, with TensorFlow built on it.")

@@ -52,7 +52,7 @@ class DockerRuntime(Runtime):
     def checks(self, shape: Shape) -> Checks:
         file = read_compose_file(self._stack.file)
         checks = engine_checks(
-            self._stack.machine, *file.counts(shape), shape.cpus or file.cpuset, shape.gpus, pull=False
+            self._stack.machine, file.path, *file.counts(shape), shape.cpus or file.cpuset, shape.gpus, pull=False
         )
         return {name: _naming_the_engine()(check) for name, check in checks.items()}
 

@@ -87,7 +87,7 @@ class Stack:
             counts = self._counts(shape, file, before, nodes, during_run)
             cpus = shape.cpus or (file.cpuset if file.cpuset != before.cpuset else before.cpus)
             state = State(scales=file.scales, cpuset=file.cpuset, cpus=cpus, gpus=shape.gpus or before.gpus)
-            checks = engine_checks(self.machine, counts["worker"], counts["ps"], cpus, state.gpus, pull=True)
+            checks = engine_checks(self.machine, file.path, counts["worker"], counts["ps"], cpus, state.gpus, pull=True)
             if during_run:
                 checks = {"memory": checks["memory"]}
             elif not was_down:

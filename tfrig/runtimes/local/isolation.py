@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 
 from tfrig.common.errors import TfrigError
 from tfrig.host.checks import Found
@@ -16,6 +17,8 @@ def check_isolation() -> Found:
     if can_isolate():
         return Found("Local processes get a private one.")
     text = "This system allows no private network for local processes"
+    if sys.platform == "linux" and not shutil.which(UNSHARE[0]):
+        text = "Without util-linux's unshare, there is no private network for local processes"
     exposure = "anyone who can reach this machine could run code on its TensorFlow servers"
     if os.environ.get("TFRIG_RUNTIME") != "local":
         raise TfrigError(f"{text}, so {exposure}.", advice="To accept that, set TFRIG_RUNTIME=local.")

@@ -50,13 +50,15 @@ def check_python() -> Found:
 
 
 def tensorflow_checks(cuda: bool) -> Checks:
-    def check_tensorflow() -> Found:
-        own = first_installed(*TENSORFLOWS)
-        instead = "tfrig uses its locked TensorFlow, from its cache."
+    def check_with_tensorflow() -> Found:
+        python, own = check_python().text, first_installed(*TENSORFLOWS)
+        instead = "tfrig uses its locked one, from its cache."
         if own and (lacking := _lacking(cuda)):
             advice = f"Your packages stay as they are. To use them, install {lacking}."
-            return Found(f"Your TensorFlow {own.version} is not used: {instead}", advice)
-        return Found(f"Your own, {own.version}." if own else f"You have none, so {instead}")
+            return Found(f"{python} Its TensorFlow {own.version} is not used: {instead}", advice)
+        return Found(
+            f"{python} It has TensorFlow {own.version}." if own else f"{python} It has no TensorFlow, so {instead}"
+        )
 
     def check_room() -> Found:
         needed = {Path.cwd(): 0}
@@ -64,7 +66,7 @@ def tensorflow_checks(cuda: bool) -> Checks:
             needed[cache_folder()] = INSTALL_BYTES[cuda]
         return check_disk(needed)
 
-    return {"python": check_python, "tensorflow": check_tensorflow, "disk": check_room}
+    return {"python": check_with_tensorflow, "disk": check_room}
 
 
 def tensorflow_environment(*, cuda: bool = False, requirements: Path | None = None) -> dict[str, str]:
