@@ -64,6 +64,22 @@ def test_a_python_that_tensorflow_has_no_wheels_for_is_told_which_to_use(monkeyp
         python.tensorflow_environment()
 
 
+@pytest.mark.parametrize(
+    ("build", "system", "words"),
+    [
+        ({"Py_GIL_DISABLED": 1}, "linux", "free-threaded"),
+        ({"HOST_GNU_TYPE": "x86_64-pc-linux-musl"}, "linux", "musl"),
+        ({}, "darwin", "Intel Macs"),
+    ],
+)
+def test_so_is_a_build_or_a_system_that_it_has_no_wheels_for(monkeypatch, build, system, words):
+    with monkeypatch.context() as patch, pytest.raises(TfrigError, match=f"no wheels for {words}"):
+        patch.setattr("sysconfig.get_config_var", build.get)
+        patch.setattr(platform, "machine", lambda: "x86_64")
+        patch.setattr(sys, "platform", system)
+        python.check_python()
+
+
 @pytest.mark.parametrize(("machine", "cuda"), [("x86_64", False), ("x86_64", True), ("arm64", False)])
 def test_python_3_14_gets_a_later_h5py_and_otherwise_the_same_packages(machine, cuda):
     old, new = (locked_for(lock_file(machine, cuda=cuda), version) for version in ("3.13.5", "3.14.0"))
