@@ -31,7 +31,8 @@ def test_a_parameter_server_script_saves_from_two_ps_what_another_process_restor
     done = quick_rig.tfrig("run", "--json", "--workers", 2, "--ps", 2, EXAMPLES / "parameter_server.py", "--", 3)
     result = json.loads(done.stdout)
     assert re.search(r"trainer \| y = 3.00 x \+ 2.00", done.stderr)
-    assert (result["script_exit_code"], result["findings"], result["test_accuracy"]) == (0, [], None)
+    assert (result["script_exit_code"], result["test_accuracy"]) == (0, None)
+    assert {finding["code"] for finding in result["findings"]} <= ({"shared-cores"} if len(CPUS) == 1 else set())
     saved = tf.train.load_checkpoint(str(quick_rig.runs / "latest" / "line"))
     assert saved.get_tensor("intercept/.ATTRIBUTES/VARIABLE_VALUE") == pytest.approx(2, abs=0.01)
     assert saved.get_tensor("slopes/.ATTRIBUTES/VARIABLE_VALUE")[0] == pytest.approx(3, abs=0.01)
@@ -120,6 +121,7 @@ def test_requirements_add_a_cached_layer_and_a_conflict_is_refused(rig, tmp_path
     requirements.unlink()  # or the shared cluster's next `up` would try it again
 
 
+@pytest.mark.measures_load  # its test asserts that the workers were busy
 def test_another_repository_tests_its_script_with_the_fixture_and_only_the_wheel(needs_docker, install, tmp_path):
     shutil.copytree(EXAMPLES / "own_tests", tmp_path / "tests")
     shutil.copy(EXAMPLES / "parameter_server.py", tmp_path)
