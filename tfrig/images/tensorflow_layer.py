@@ -33,7 +33,7 @@ STEPS = {
     "Installing the packages": """
         python3 -m venv /opt/venv
         /opt/venv/bin/pip install --quiet --disable-pip-version-check --no-cache-dir --no-compile \\
-            --no-index --no-deps /wheels/*.whl
+            --no-index --no-deps --find-links /wheels --require-hashes --requirement /wheels/lock.txt
         rm -r /opt/venv/lib/python3*/site-packages/tensorflow/include
         find /opt/venv/lib -type d -path '*/site-packages/nvidia/*/lib' >/etc/ld.so.conf.d/tfrig.conf
         ldconfig
@@ -88,7 +88,7 @@ def build_layer(client: docker.DockerClient, base: str, wheels: Sequence[Path], 
             raise docker.errors.DockerException("\n".join(["", *output.decode(errors="replace").splitlines()[-15:]]))
 
     steps: dict[str, Callable[[], None]] = {
-        f"Sending {len(wheels)} wheels to the engine": send_wheels,
+        "Sending the wheels to the engine": send_wheels,
         **{name: partial(run, script) for name, script in STEPS.items()},
         "Saving the image": partial(container.commit, *tag.split(":"), changes='CMD ["python"]'),
     }

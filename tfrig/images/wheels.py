@@ -86,7 +86,7 @@ def overrides_for(python_version: str) -> str:
 
 
 def download_wheels(lock: Path, platform: Platform) -> list[Path]:
-    """The wheels of ``lock``. pip checks cached ones against their hashes, and fetches the rest."""
+    """The wheels of ``lock``, and lock.txt to install them by. pip checks cached ones, and fetches the rest."""
     if minor_version(platform.python_version) not in PYTHONS:
         raise InputError(
             f"The base image has Python {platform.python_version}, for which the locked TensorFlow has no wheels.",
@@ -97,7 +97,8 @@ def download_wheels(lock: Path, platform: Platform) -> list[Path]:
     folder = cache_folder("wheels", f"{lock.stem}-{key}")
     step = f"Downloading TensorFlow and its dependencies for Python {platform.python_version} on {platform.machine}"
     run_pip(step, locked, "download", f"--dest={folder}", *platform.pip_flags())
-    return sorted(folder.glob("*.whl"))
+    (folder / "lock.txt").write_text(locked)
+    return [*sorted(folder.glob("*.whl")), folder / "lock.txt"]
 
 
 def packages_folder(name: str, inputs: bytes) -> Path:
