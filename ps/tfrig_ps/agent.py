@@ -1,20 +1,25 @@
 """A node's agent: it holds one run's lease, samples the node and looks after one process."""
 
 import os
+import shutil
+import signal
 import socket
 import threading
 import time
 import uuid
 from collections import deque
+from contextlib import suppress
 
 from tfrig.common.cuda import visible_uuids
 from tfrig.common.errors import TfrigError
-from tfrig.common.protocol import LEASE_SECONDS, SERVER_START_SECONDS, AgentStatus, Launch
+from tfrig.common.protocol import LEASE_SECONDS, SERVER_START_SECONDS, AgentStatus, Answer, Launch, Question
 from tfrig.common.timeline import Sample
 from tfrig.common.versions import installed_versions
 from tfrig_ps import nvml
 from tfrig_ps.child import Child, preload_tensorflow, thread_environment
 from tfrig_ps.output import HeldLines
+from tfrig_ps.profiling.inspector import Inspector
+from tfrig_ps.profiling.spy import allow_attaching
 from tfrig_ps.sampler import Sampler, own_cpus
 
 SAMPLE_SECONDS = 0.09  # leaves room for a late wake-up within ten samples a second
@@ -43,6 +48,10 @@ class Agent:
         self._samples: deque[Sample] = deque(maxlen=1000)
         self._output = HeldLines(echo)
         self._child: Child | None = None
+        self._inspector: Inspector | None = None
+        self._profiling_seconds = 0.0  # of the inspectors before this one
+        self._least_cpu_seconds = 0.0
+        self._added_environment: dict[str, str] = {}
         self._gpu: str | None = None
         self._launches = 0
         self._sampling_seconds = 0.0
@@ -77,8 +86,10 @@ class Agent:
             lease_idle_seconds=time.monotonic() - self._renewed_at,
             launches=launches,
             sampling_seconds=self._sampling_seconds,
+            added_environment=self._added_environment,
             exit_code=exit_code,
             out_of_memory=exit_code is not None and self._sampler.out_of_memory_kills() > self._kills_at_launch,
+            shm_is_full=bool(exit_code) and _has_filled_shm(exit_code),
             clock_seconds=time.monotonic(),
         )
 
@@ -100,6 +111,9 @@ class Agent:
             self._renewed_at = time.monotonic()
             status = self.status()
             status.samples = [self._samples.popleft() for _ in range(len(self._samples))]
+            if inspector := self._inspector:
+                status.windows, status.idle_seconds = inspector.take_windows(), inspector.idle_seconds()
+                status.cannot_attach = inspector.cannot_attach
             if takes_output:
                 status.output_is_waiting, child = self._output.is_full(), self._child
                 status.open_line = child.lines.open_line() if child and not status.output_is_waiting else ""
@@ -112,6 +126,11 @@ class Agent:
             self._check_lease(run_id)
             self._start(launch)
             return self.status()
+
+    def inspect(self, question: Question) -> Answer:
+        self._check_lease(question.run_id)
+        inspector = self._inspector
+        return inspector.answer(question) if inspector else Answer()
 
     def release(self, run_id: str) -> AgentStatus:
         with self._state:
@@ -130,13 +149,24 @@ class Agent:
 
     def stop_child(self) -> None:
         child, self._child, self._gpu = self._child, None, None
+        if inspector := self._inspector:  # first, or its py-spy would count as left behind by the script
+            inspector.close()
+            with self._state:
+                self._inspector = None
+                self._profiling_seconds += inspector.cost_seconds()
         if child:
             child.stop()
 
     def _sample(self) -> Sample:
-        """Without counters until the node is ready: its own start is no part of a run that came early."""
-        sample = self._sampler.sample(self._gpu)
-        return sample if self.ready.is_set() else Sample(sample.seconds, allowed_cpus=sample.allowed_cpus)
+        """Neither the node's own start, in a run that came early, nor profiling counts as its work."""
+        sample, inspector = self._sampler.sample(self._gpu), self._inspector
+        if not self.ready.is_set():
+            return Sample(sample.seconds, allowed_cpus=sample.allowed_cpus)
+        if sample.cpu_seconds is None:
+            return sample
+        profiling = self._profiling_seconds + (inspector.cost_seconds() if inspector else 0)
+        self._least_cpu_seconds = max(self._least_cpu_seconds, sample.cpu_seconds - profiling)
+        return sample._replace(cpu_seconds=self._least_cpu_seconds)
 
     def _check_lease(self, run_id: str) -> None:
         if self._run_id != run_id:
@@ -157,13 +187,24 @@ class Agent:
     def _start(self, launch: Launch) -> None:
         self.stop_child()
         gpu = self._gpus[launch.gpu_slot % len(self._gpus)] if launch.gpu_slot is not None and self._gpus else None
-        environment = thread_environment(self._sampler.allowed_cpus(), launch.min_inter_op_threads) | launch.environment
-        environment["CUDA_VISIBLE_DEVICES"] = (",".join(self._gpus) if launch.all_gpus else gpu) or "-1"
+        cpus = self._sampler.allowed_cpus()
+        visible = {"CUDA_VISIBLE_DEVICES": (",".join(self._gpus) if launch.all_gpus else gpu) or "-1"}
+        self._added_environment = thread_environment(cpus, launch.min_inter_op_threads) | visible
+        environment = self._added_environment | launch.environment | visible
+        inspector = Inspector(launch, cpus, has_gpu=visible["CUDA_VISIBLE_DEVICES"] != "-1") if launch.code else None
+        environment |= inspector.environment(os.environ | environment) if inspector else {}
         # A fork keeps what the helper read at import, so anything with its own environment starts afresh.
         fork = self._can_fork and not (launch.command or launch.environment or gpu)
         self._kills_at_launch = self._sampler.out_of_memory_kills()
-        child = Child(launch, self._port, environment, fork, self._output)
-        self._child, self._gpu = child, gpu
+        try:
+            child = Child(launch, self._port, environment, fork, self._output, inspector and allow_attaching())
+        except OSError:
+            if inspector:
+                inspector.close()
+            raise
+        if inspector:
+            inspector.begin(child.pid)
+        self._child, self._gpu, self._inspector = child, gpu, inspector
         self._launches += 1
         if not launch.command:
             self._await_server(child)
@@ -195,6 +236,13 @@ class Agent:
                     print(f"This node is not serving: {error}.", flush=True)
             time.sleep(max(0, due_at - time.monotonic()))
             self._sampling_seconds += time.thread_time() - cpu_before
+
+
+def _has_filled_shm(exit_code: int | None) -> bool:
+    """Writing past its end is a bus error, and Python's clean-up may have emptied it again by now."""
+    with suppress(OSError):
+        return exit_code == -signal.SIGBUS or shutil.disk_usage("/dev/shm").free < 1 << 20
+    return False
 
 
 def visible_gpus() -> list[str]:

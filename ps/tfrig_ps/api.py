@@ -7,10 +7,10 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from tfrig.common.errors import TfrigError
-from tfrig.common.protocol import SERVER_START_SECONDS, AgentStatus, Request
+from tfrig.common.protocol import SERVER_START_SECONDS, AgentStatus, Question, Request
 from tfrig_ps.agent import Agent, NotYours
 
 REQUEST_LIMIT_BYTES = 1 << 20
@@ -59,7 +59,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(HTTPStatus.BAD_REQUEST, f"send JSON of at most {REQUEST_LIMIT_BYTES} bytes")
             return
         try:
-            report = self._act(Request.model_validate_json(self.rfile.read(int(length))))
+            body = self.rfile.read(int(length))
+            if self.path == "/inspect":
+                report: BaseModel = self.server.agent.inspect(Question.model_validate_json(body))
+            else:
+                report = self._act(Request.model_validate_json(body))
         except NotYours as error:
             self._answer(HTTPStatus.CONFLICT, str(error))
         except (ValidationError, TfrigError, OSError) as error:

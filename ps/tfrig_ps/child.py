@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
@@ -63,7 +64,15 @@ def thread_environment(allowed_cpus: float, min_inter_op_threads: int = SAFE_INT
 
 
 class Child:
-    def __init__(self, launch: Launch, port: int, environment: dict[str, str], fork: bool, output: HeldLines) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        port: int,
+        environment: dict[str, str],
+        fork: bool,
+        output: HeldLines,
+        before_exec: Callable[[], object] | None = None,
+    ) -> None:
         self._output = output
         self._unrelated = set(psutil.Process().children(recursive=True))  # such as the helper that forks servers
         reader, writer = multiprocessing.Pipe(duplex=False)
@@ -80,7 +89,9 @@ class Child:
                 stdout=writer.fileno(),
                 stderr=subprocess.STDOUT,
                 process_group=0,
+                preexec_fn=before_exec,
             )
+        self.pid = self._process.pid or 0
         writer.close()
         self._polling = threading.Lock()  # a forked process's exit code can be read only once
         self._exit_code: int | None = None

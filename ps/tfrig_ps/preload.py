@@ -18,5 +18,6 @@ if _spec and _spec.origin and not Path(_spec.origin).parent.with_name("tensorflo
     sys.modules["tensorflow"] = importlib.util.module_from_spec(_spec)
 importlib.import_module("tensorflow.python.pywrap_tensorflow")
 importlib.import_module("tensorflow.python.training.server_lib")
+importlib.import_module("tensorflow.python.profiler.profiler_v2")
 gc.freeze()  # or the first collection in each fork would copy every page of the helper
 gc.enable()

@@ -1,6 +1,7 @@
 """A TensorFlow server, alone in its process. It ends when its agent does."""
 
 import ctypes
+import importlib
 import multiprocessing
 import os
 import sys
@@ -8,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from tfrig.common.protocol import Launch
+from tfrig_ps import inside
 
 
 def start_server(launch: Launch, port: int) -> Any:
@@ -16,6 +18,9 @@ def start_server(launch: Launch, port: int) -> Any:
     from tensorflow.python.training.server_lib import ClusterSpec, Server
 
     keep_freed_memory()
+    if launch.profile:
+        importlib.import_module(inside.profiler.PUBLIC_MODULE)
+        inside.start()
     config = ConfigProto(
         intra_op_parallelism_threads=int(os.environ["TF_NUM_INTRAOP_THREADS"]),
         inter_op_parallelism_threads=int(os.environ["TF_NUM_INTEROP_THREADS"]),

@@ -128,12 +128,19 @@ class Cluster:
         volumes: Sequence[str] = (),
         requirements: StrPath | None = None,
         timeout_seconds: float | None = None,
+        profile: bool = True,
+        fail_on_hang: bool = False,
     ) -> Run:
-        """Start a script with the TF_CONFIG of this cluster, as ``tfrig run`` does, and return at once."""
+        """Start a script with the TF_CONFIG of this cluster, as ``tfrig run`` does, and return at once.
+
+        ``profile=False`` is --no-profile, and ``fail_on_hang=True`` is --fail-on hang.
+        """
         given("The script's name", script)
         packages = Path(path) if (path := given("--requirements", requirements)) else None
         return self._start(
-            ScriptPlan(Path(script), arguments, on, keras, env or {}, volumes, packages, timeout_seconds)
+            ScriptPlan(
+                Path(script), arguments, on, keras, env or {}, volumes, packages, timeout_seconds, profile, fail_on_hang
+            )
         )
 
     def _runtime(self) -> Runtime:

@@ -90,6 +90,7 @@ def run(
     ] = None,
     requirements: Annotated[str | None, Option(metavar="FILE", help="Further packages, as for pip.")] = None,
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="Fail if the script runs longer.")] = None,
+    no_profile: Annotated[bool, Option("--no-profile", help="Sample no stacks, and trace no ops.")] = False,
     workers: Workers = None,
     ps: Ps = None,
     cpus: Cpus = None,
@@ -112,6 +113,8 @@ def run(
             volumes=volume or (),
             requirements=requirements,
             timeout_seconds=timeout,
+            profile=not no_profile,
+            fail_on_hang="hang" in codes,
         )
         result = _follow(started, with_bar=False)
         emit(result)

@@ -31,6 +31,10 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
+    def trace(self) -> Path:
+        return self.path / "trace.json"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -64,6 +68,20 @@ class RunFolder:
     def live(self) -> Path:
         """The run as it stands, for `tfrig top`."""
         return self.work / "live.json"
+
+    @property
+    def stacks_request(self) -> Path:
+        """`tfrig stacks` puts a new word in it, and the trainer answers with that word in ``stacks``."""
+        return self.work / "stacks-request"
+
+    @property
+    def stacks(self) -> Path:
+        return self.work / "stacks.json"
+
+    @property
+    def surroundings(self) -> Path:
+        """Each node's variables and working folder, for `tfrig shell`."""
+        return self.work / "surroundings.json"
 
     def log(self, node: str) -> Path:
         return self.logs / f"{node.replace('/', '_').replace(':', '_')}.log"

@@ -4,11 +4,12 @@ import sys
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from tfrig.common.errors import InputError, check_range
 from tfrig.common.record import Result, Role
 from tfrig.common.spec import Jobs
+from tfrig.common.stacks import Snapshot
 from tfrig.common.timeline import Sample
 
 BUILT_IN_MODELS = ("softmax", "mlp", "cnn")
@@ -56,6 +57,8 @@ class Script(BaseModel):
     on: str
     environment: dict[str, str]
     timeout_seconds: float | None
+    profile: bool = True
+    fail_on_hang: bool = False
 
 
 class Address(BaseModel):
@@ -104,6 +107,19 @@ class Live(BaseModel):
     total_examples: int | None = None
     loss: float | None = None
     recent: dict[str, list[Sample]] = {}
+
+
+class StacksAnswer(BaseModel):
+    request: str
+    snapshot: Snapshot
+
+
+class NodeSurroundings(BaseModel):
+    folder: str | None = None
+    environment: dict[str, str] = {}
+
+
+Surroundings = RootModel[dict[str, NodeSurroundings]]
 
 
 class Message(BaseModel):

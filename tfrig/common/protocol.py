@@ -4,6 +4,8 @@ import platform
 
 from pydantic import AliasChoices, BaseModel, Field
 
+from tfrig.common.profile import OpTrace, Origin, Retraced, StackWindow
+from tfrig.common.stacks import Position
 from tfrig.common.timeline import Sample
 
 GRPC_PORT = 2222
@@ -49,6 +51,10 @@ class Launch(BaseModel):
     gpu_slot: int | None = None
     all_gpus: bool = False
     min_inter_op_threads: int = SAFE_INTER_OP_THREADS
+    #: The folder of the user's code. With one, the process can be asked where it is.
+    code: str | None = None
+    #: Whether it is also sampled, and can be asked for op traces.
+    profile: bool = False
 
 
 class Request(BaseModel):
@@ -57,8 +63,29 @@ class Request(BaseModel):
     takes_output: bool = True  # false while the trainer cannot pass any more on
 
 
+class Question(BaseModel):
+    """About the inside of a node's process. Each part is optional."""
+
+    run_id: str
+    trace_seconds: float = 0
+    ops: list[tuple[str, str]] = []  # to look up in the script's graphs: an op's name, and its consumer's if known
+    position: bool = False
+    finish: bool = False  # stop sampling, and hand over what is left
+
+
+class Answer(BaseModel):
+    trace: OpTrace | None = None
+    script_profiles: bool = False  # it traces other tasks itself, so they must be left free
+    origins: dict[str, Origin] = {}
+    variables: list[tuple[str, str, int]] = []  # name, device and bytes
+    position: Position | None = None
+    windows: list[StackWindow] = []
+    retraced: list[Retraced] = []
+    cost_seconds: float = 0  # the CPU time of all profiling so far
+
+
 class AgentStatus(BaseModel):
-    """An agent's answer to any request."""
+    """An agent's answer to any other request."""
 
     boot_id: str
     clock_seconds: float
@@ -74,11 +101,17 @@ class AgentStatus(BaseModel):
     launches: int
     exit_code: int | None  # of the latest launch
     out_of_memory: bool
+    shm_is_full: bool = False  # said only once the process has failed
     sampling_seconds: float = 0  # the CPU time that this run's samples have cost
     samples: list[Sample] = []
     lines: list[str] = []
     open_line: str = ""  # what the process has printed since its last newline, such as a progress bar
     output_is_waiting: bool = False  # the process is held up until the next poll
+    added_environment: dict[str, str] = {}  # what the agent gave the process besides the launch's own
+    #: Of a process that was launched with ``code``.
+    windows: list[StackWindow] = []
+    idle_seconds: float = 0  # since it last used the CPU or moved data to speak of
+    cannot_attach: str | None = None  # why its stacks cannot be read
 
 
 def endpoint(host: str, port: int) -> str:

@@ -35,6 +35,7 @@ class Finding(BaseModel):
     node: str | None
     evidence: str
     advice: str
+    where: str | None = None  # file.py:LINE in the user's code
 
 
 class Result(BaseModel):

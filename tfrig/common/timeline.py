@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
+from tfrig.common.profile import Profile
 from tfrig.common.record import FORMAT
 
 T = TypeVar("T")
@@ -58,6 +59,7 @@ class WorkerTime(BaseModel):
     compute_seconds: float = 0
     exchange_seconds: float = 0
     waiting_seconds: float = 0
+    input_seconds: float = 0  # the part of compute_seconds in which steps waited for a streamed batch
 
 
 class OpCost(BaseModel):
@@ -65,6 +67,9 @@ class OpCost(BaseModel):
     op: str
     count: int
     seconds: float
+    #: A script's ops are listed one by one, and a training run's by their kind alone.
+    name: str | None = None
+    device: str | None = None
 
 
 class Timeline(BaseModel):
@@ -78,6 +83,8 @@ class Timeline(BaseModel):
     worker_times: dict[str, WorkerTime] = {}
     weights: dict[str, dict[str, int]] = {}  # weight -> task -> bytes
     ops: list[OpCost] = []
+    dataset_line: str | None = None  # where a model file builds its streamed data
+    profile: Profile = Profile()
 
 
 class Bounded(Generic[T]):

@@ -1,12 +1,22 @@
 """Why a run was slow: pure functions of its saved result and timeline."""
 
+import math
+
 from tfrig.common.record import Finding, Result
 from tfrig.common.timeline import Timeline
-from tfrig.findings import exchange, spread, time_course
+from tfrig.findings import exchange, lines, outcome, spread, time_course, transfers
 from tfrig.findings import thresholds as limits
-from tfrig.findings.view import Span, Suspect, View
+from tfrig.findings.span import Span
+from tfrig.findings.view import Suspect, View
 
 RULES = {
+    "hang": outcome.hang,
+    "not-learning": outcome.not_learning,
+    "input-bound": lines.input_bound,
+    "python-bound": lines.python_bound,
+    "retracing": lines.retracing,
+    "workers-take-turns": spread.workers_take_turns,
+    "large-transfer": transfers.large_transfer,
     "not-distributed": spread.not_distributed,
     "idle-worker": spread.idle_worker,
     "straggler": spread.straggler,
@@ -19,11 +29,21 @@ RULES = {
     "memory-growth": time_course.memory_growth,
     "gpu-held-idle": time_course.gpu_held_idle,
 }
+#: Each keeps workers from computing, which is all that the rules on counters see of it.
+_HOLD_UPS = {"input-bound", "python-bound", "retracing", "workers-take-turns", "large-transfer"}
 #: A symptom is left out when one of its causes was found.
 EXPLAINED_BY = {
-    "exchange-bound": {"ps-bottleneck", "serial-phase"},
-    "serial-phase": {"straggler", "ps-bottleneck"},
-    "straggler": {"not-distributed"},
+    "exchange-bound": {"ps-bottleneck", "serial-phase", "straggler", *_HOLD_UPS},
+    "serial-phase": {"straggler", "ps-bottleneck", *_HOLD_UPS},
+    "straggler": {"not-distributed", *_HOLD_UPS},
+    "not-distributed": {"workers-take-turns"},
+    "idle-worker": {"hang", "python-bound", "workers-take-turns"},
+    "ps-bottleneck": {"large-transfer"},
+    "ps-imbalance": {"large-transfer"},
+    "python-bound": {"input-bound", "retracing"},
+    "memory-growth": {"retracing"},
+    "slow-start": {"hang"},
+    "gpu-held-idle": {"hang", *_HOLD_UPS},
 }
 
 
@@ -32,7 +52,8 @@ def find(result: Result, timeline: Timeline) -> list[Finding]:
     run = View(result, timeline)
     found = [suspect for rule in RULES.values() for suspect in rule(run) if _matters(suspect)]
     starts = [suspect.span for suspect in found if suspect.finding.code == "slow-start"]
-    found = [s for s in found if s.finding.code == "slow-start" or not any(_mostly_in(s.span, span) for span in starts)]
+    kept = ("slow-start", "hang", "not-learning")
+    found = [s for s in found if s.finding.code in kept or not any(_mostly_in(s.span, span) for span in starts)]
     codes = {suspect.finding.code for suspect in found}
     found = [suspect for suspect in found if not EXPLAINED_BY.get(suspect.finding.code, set()) & codes]
     return [suspect.finding for suspect in sorted(found, key=lambda suspect: -suspect.cost_seconds)]
@@ -41,9 +62,9 @@ def find(result: Result, timeline: Timeline) -> list[Finding]:
 def _matters(suspect: Suspect) -> bool:
     seconds = suspect.span.seconds
     least_cost = max(limits.MIN_COST_SECONDS, limits.MIN_COST_SHARE * seconds)
-    return seconds >= limits.MIN_SECONDS and suspect.cost_seconds >= least_cost
+    return math.isinf(suspect.cost_seconds) or (seconds >= limits.MIN_SECONDS and suspect.cost_seconds >= least_cost)
 
 
 def _mostly_in(span: Span, start_up: Span) -> bool:
     """Whatever else a slow start shows, such as idle workers or growing memory, is only its symptom."""
-    return Span(max(span.start, start_up.start), min(span.end, start_up.end)).seconds >= 0.9 * span.seconds
+    return span.within(start_up).seconds >= 0.9 * span.seconds

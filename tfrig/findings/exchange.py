@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from tfrig.findings import thresholds as limits
+from tfrig.findings.transfers import traced_exchange
 from tfrig.findings.view import Suspect, View, suspect
 from tfrig.host.text import format_bytes
 
@@ -28,6 +29,7 @@ def _fewer_exchanges(run: View) -> str:
 def ps_bottleneck(run: View) -> Iterator[Suspect]:
     # A slow enough ps keeps a script's workers from ever looking busy.
     span = run.work if run.work.seconds else run.whole._replace(start=run.whole.start + limits.IMPORT_SECONDS)
+    span = run.training if run.inside.scripts else span
     workers = max((run.load(name, span) for name in run.workers), default=math.nan)
     for name in run.nodes("ps"):
         load, allowed = run.load(name, span), run.mean(name, "allowed_cpus", span)
@@ -77,6 +79,8 @@ def exchange_bound(run: View) -> Iterator[Suspect]:
         if exchange >= limits.EXCHANGE_SHARE * (exchange + compute) and span.seconds:
             evidence = f"A worker spent {exchange:.1f} s exchanging weights and {compute:.1f} s computing, on average."
             yield suspect("exchange-bound", worst, exchange / span.seconds, span, evidence, advice)
+    elif run.timeline.profile.traces:
+        yield from traced_exchange(run)
     elif run.place and (load := _worker_load(run)) < limits.SATURATED:
         traffic = {name: run.traffic(name, span) for name in run.workers}
         if min(traffic.values()) >= 10 * limits.MIN_BYTES_PER_SECOND:

@@ -1,33 +1,89 @@
 """Rules on how the work was spread over the workers."""
 
+import math
 from collections.abc import Iterator
 from statistics import median
 
 from tfrig.common.cpuset import format_cpus
+from tfrig.common.profile import covered
+from tfrig.common.stacks import listed
 from tfrig.findings import thresholds as limits
 from tfrig.findings.view import Suspect, View, suspect
 
 
 def not_distributed(run: View) -> Iterator[Suspect]:
-    if run.place == "chief" and run.workers and not run.busy_from(run.nodes("worker")):
-        (chief,) = run.nodes("trainer")
-        own = run.cpus(chief, run.whole)
-        others = sum(run.cpus(name, run.whole) for name in run.workers + run.nodes("ps"))
-        idle_overhead = limits.IDLE_NODE_CPUS * len(run.workers + run.nodes("ps"))
-        if own >= limits.BUSY_CPUS and own >= limits.SOLE_SHARE * (own + others - idle_overhead):
-            yield suspect(
-                "not-distributed",
-                chief,
-                1 - 1 / (len(run.workers) + 1),
-                run.whole,
-                f"The work was not distributed: the chief used {own * run.whole.seconds:.1f} CPU seconds, and all "
-                f"the other nodes together {others * run.whole.seconds:.1f}.",
-                "Build the model under a tf.distribute strategy made from TF_CONFIG, and run its steps through that.",
-            )
+    yield from _all_on_the_chief(run)
+    yield from _copies_alone(run)
+    yield from _all_on_one_worker(run)
+
+
+def _all_on_the_chief(run: View) -> Iterator[Suspect]:
+    if run.place != "chief" or not run.workers:
+        return
+    (chief,) = run.nodes("trainer")
+    span, inside = run.whole, run.inside
+    if inside.scripts:  # then importing, building a model and Python's own work can be told from steps
+        span = run.training
+        steps = inside.steps(chief, span)
+        computes = (
+            steps.compute > limits.LITTLE_COMPUTE
+            if steps
+            else inside.ran_ops(chief) and inside.share(chief, span, {"step"}).value > limits.BOUND_SHARE
+        )
+        if not (computes or (steps and inside.updates_variables(chief))) or any(map(inside.ran_ops, run.workers)):
+            return
+    elif run.busy_from(run.nodes("worker")) or run.result.status == "failed":
+        return
+    own = run.cpus(chief, span)
+    # A ps that only serves the chief's variables does no work of its own.
+    others = sum(run.cpus(name, span) for name in run.workers + ([] if inside.scripts else run.nodes("ps")))
+    idle_overhead = limits.IDLE_NODE_CPUS * len(run.workers + run.nodes("ps"))
+    if own >= limits.BUSY_CPUS and own >= limits.SOLE_SHARE * (own + others - idle_overhead):
+        yield suspect(
+            "not-distributed",
+            chief,
+            1 - 1 / (len(run.workers) + 1),
+            span,
+            f"The work was not distributed: the chief used {own * span.seconds:.1f} CPU seconds, and "
+            f"{'the workers' if inside.scripts else 'all the other nodes'} together {others * span.seconds:.1f}.",
+            "Build the model under a tf.distribute strategy made from TF_CONFIG, and run its steps through that.",
+            inside.stepping_line(chief, span),
+        )
+
+
+def _copies_alone(run: View) -> Iterator[Suspect]:
+    inside, span = run.inside, run.training
+    copies = [name for name in run.workers if name in inside.scripts and inside.updates_variables(name)]
+    if len(copies) < 2 or any(trace.transfers for name in copies for trace in inside.traces(name, span)):
+        return
+    # Traces may miss an exchange that comes only after many steps. Byte counters do not.
+    received = max(run.rate(name, "rx_bytes", span) for name in copies)
+    if received < limits.HEARTBEAT_BYTES_PER_SECOND or (
+        math.isnan(received) and not any(trace.transfers for trace in inside.profile.traces)
+    ):
+        yield suspect(
+            "not-distributed",
+            copies[0],
+            1 - 1 / len(copies),
+            span,
+            f"The work was not distributed: {listed(copies)} each trained a model of its own for {span.seconds:.0f} s, "
+            "and the copies exchanged nothing.",
+            "Create a MultiWorkerMirroredStrategy first, and build and compile the model inside strategy.scope().",
+            inside.stepping_line(copies[0], span),
+        )
+
+
+def _takes_part(run: View, name: str) -> bool:
+    """A copy of a script that runs its steps, however little CPU it needs while it waits for another."""
+    return name in run.inside.scripts and (run.inside.ran_ops(name) or bool(run.inside.stepping_line(name, run.work)))
+
+
+def _all_on_one_worker(run: View) -> Iterator[Suspect]:
     use = {name: max(0.0, run.cpus(name, run.work) - limits.IDLE_NODE_CPUS) for name in run.workers}
     if len(use) > 1 and (top := max(use.values())) >= limits.BUSY_CPUS:
         share = top / sum(use.values())
-        if share >= limits.SOLE_SHARE and not any(_throttled(run, name) for name in use):
+        takes_part = sum(_takes_part(run, name) for name in use) > 1
+        if share >= limits.SOLE_SHARE and not takes_part and not any(_throttled(run, name) for name in use):
             yield suspect(
                 "not-distributed",
                 max(use, key=use.__getitem__),
@@ -47,6 +103,7 @@ def idle_worker(run: View) -> Iterator[Suspect]:
             top >= limits.BUSY_CPUS
             and cpus - limits.IDLE_NODE_CPUS < limits.IDLE_RATIO * top
             and not _throttled(run, name)
+            and not _takes_part(run, name)
         ):
             yield suspect(
                 "idle-worker",
@@ -58,6 +115,39 @@ def idle_worker(run: View) -> Iterator[Suspect]:
                 if run.place
                 else "An epoch has too few batches to go round. Lower --worker-batch-size, or use fewer --workers.",
             )
+
+
+def workers_take_turns(run: View) -> Iterator[Suspect]:
+    inside, span = run.inside, run.training
+    for chief in run.nodes("trainer") if run.place in ("chief", "all") and len(run.workers) > 1 else ():
+        steps, waits = inside.steps(chief, span), inside.lines(chief, span, {"fetch"})
+        if waits and steps and steps.per_second:  # a coordinator, whose own trace shows every step that is out
+            waiting = inside.share(chief, span, {"fetch"})
+            if steps.at_once < limits.ONE_AT_A_TIME and min(steps.in_call, waiting.value) >= limits.BOUND_SHARE:
+                evidence = (
+                    f"It waits for each step at {waits[0].frame.where} (`{waits[0].frame.source}`) before it schedules "
+                    f"the next, so only one of the {len(run.workers)} workers works at a time."
+                )
+                advice = "Schedule many steps, then call join() once, and fetch the results after that."
+                cost = 1 - 1 / len(run.workers)
+                yield suspect("workers-take-turns", chief, cost, span, evidence, advice, waits[0].frame.where)
+        elif not waits and (overlap := _overlap(run)) is not None and overlap < limits.ONE_AT_A_TIME:
+            evidence = f"While any of the {len(run.workers)} workers computed, {overlap:.2f} did on average."
+            advice = "Run all the replicas' steps in one session.run, or each from a thread or a process of its own."
+            where = inside.stepping_line(chief, span)
+            yield suspect("workers-take-turns", chief, 1 - 1 / len(run.workers), span, evidence, advice, where)
+
+
+def _overlap(run: View) -> float | None:
+    """How many workers compute while any does, if several do and between them they are busy."""
+    traces = {name: run.inside.traces(name, run.training) for name in run.workers}
+    busy = [[(t.start + a, t.start + b) for t in own for a, b in t.busy] for own in traces.values()]
+    seconds = sorted(map(covered, busy))
+    traced = max(sum(trace.seconds for trace in own) for own in traces.values())
+    either = covered(interval for own in busy for interval in own)
+    if traced < limits.MIN_TRACED_SECONDS or either < limits.BOUND_SHARE * traced or seconds[-2] < seconds[-1] / 4:
+        return None
+    return sum(seconds) / either
 
 
 def straggler(run: View) -> Iterator[Suspect]:

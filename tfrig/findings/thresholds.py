@@ -52,10 +52,45 @@ PS_SETUP_CPU_SECONDS = 1.0
 PS_GRAPH_CPU_SECONDS = 0.3
 PS_GRAPH_BYTES = 600_000
 GRAPH_START_SECONDS = IMPORT_SECONDS + 3
+#: Where stacks were sampled, this much of the time must have been seen to go into creating variables.
+VARIABLES_SECONDS = 2.0
 
 #: memory-growth: allocators and caches settle within this much, and not in every quarter of the time.
 MIN_GROWTH_BYTES = 64 << 20
+#: Copies of the largest tensor that may be in flight or cached, and the time that first steps take to build their graphs.
+COPIES_KEPT = 12
+WARM_UP_SECONDS = 2.0
 
 #: gpu-held-idle: a CUDA context alone takes a few hundred MiB.
 GPU_HELD_BYTES = 1 << 30
 GPU_IDLE_USE = 0.1
+
+# The rest is for a script's stacks and op traces.
+#: A share of the samples is judged by the low end of its interval, this many standard deviations wide.
+CONFIDENCE = 1.5
+#: Less than this of traced time is a few steps at most.
+MIN_TRACED_SECONDS = 0.15
+#: Input, Python or a wait bounds the steps when it takes this much of the time: without it they are twice as fast.
+BOUND_SHARE = 0.5
+#: The same, for the low end of a sampled share.
+SAMPLED_SHARE = 0.4
+#: A line or an op is named as the cause of a wait for input from this share of the time on.
+LINE_SHARE = 0.25
+#: Fetching a batch that is ready takes up to this long, and calling a step from Keras up to that.
+MIN_WAIT_SECONDS, MIN_OVERHEAD_SECONDS = 0.002, 0.01
+#: Ops that compute for less than this share of the time are not what a step's time goes into.
+LITTLE_COMPUTE = 0.35
+#: Python that recurs after this many steps of a worker is a serial phase, and not a part of each step.
+STEPS_IN_A_WAVE = 3
+#: retracing: two traces are usual, and a short last batch or evaluation add a few.
+MIN_TRACES = 8
+#: workers-take-turns: steps under way at once, on average. Handing over from one to the next overlaps a little.
+ONE_AT_A_TIME = 1.1
+#: large-transfer: one tensor of this size, or of that size where only a part of it is used. Smaller ones add up to
+#: exchange-bound.
+LARGE_BYTES, LARGE_IF_PART_BYTES = 16 << 20, 2 << 20
+LARGE_BYTES_PER_SECOND = 20 << 20
+#: exchange-bound: a step that moves less waits for round trips and for Python, and traces do not tell those apart.
+MIN_STEP_BYTES = 256 << 10
+#: What a node takes in when it hears only from tfrig.
+HEARTBEAT_BYTES_PER_SECOND = 8000

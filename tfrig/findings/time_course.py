@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrig.findings import thresholds as limits
-from tfrig.findings.view import Span, Suspect, View, suspect
+from tfrig.findings.inside import STEPPING
+from tfrig.findings.span import Span
+from tfrig.findings.view import Suspect, View, suspect
 from tfrig.host.text import format_bytes
 
 #: The end of a long run is kept at the full sampling rate, and is where a short period can still be seen.
@@ -45,8 +47,7 @@ def find_saw_tooth(run: View, span: Span) -> SawTooth | None:
 
 
 def serial_phase(run: View) -> Iterator[Suspect]:
-    # Importing TensorFlow is one long trough at the start, which is left out as any cut one is.
-    span = run.work if run.place == "chief" else run.steady
+    span = run.work  # without a script's imports, whose CPU use comes in waves too
     end = Span(max(span.start, span.end - DETAILED_SECONDS), span.end)
     if not (tooth := find_saw_tooth(run, end) or find_saw_tooth(run, span)):
         return
@@ -56,9 +57,11 @@ def serial_phase(run: View) -> Iterator[Suspect]:
     cost = (tooth.peak_cpus - low) / tooth.peak_cpus * length / tooth.period_seconds
     # Waves that are there as far back as they can be seen are taken to have been there before.
     from_the_start = span.start < end.start <= troughs[0].start < end.start + 2 * tooth.period_seconds
+    node = max(at_work, key=at_work.__getitem__)
+    lines = [line for line in run.inside.lines(node, span) if line.activity not in {*STEPPING, "wait"}]
     yield suspect(
         "serial-phase",
-        max(at_work, key=at_work.__getitem__),
+        node,
         cost,
         Span(span.start if from_the_start else troughs[0].start, troughs[-1].start + tooth.period_seconds),
         f"Use falls from {tooth.peak_cpus:.1f} CPUs to {low:.1f} every {tooth.period_seconds:.1f} s, for "
@@ -66,6 +69,7 @@ def serial_phase(run: View) -> Iterator[Suspect]:
         f"up to {1 / (1 - min(cost, 0.99)):.1f} times as fast.",
         "Find what recurs with that period, such as evaluation, saving or reloading data at an epoch's end. "
         "Do it less often, or on a thread while training goes on.",
+        next((line.frame.where for line in lines if line.share.samples >= 3), None),
     )
 
 
@@ -96,6 +100,9 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
         run.whole.start, max(starts[:2], default=0) if len(starts) >= min(2, len(run.workers)) else run.whole.end
     )
     (chief,) = run.nodes("trainer")
+    lines = run.inside.lines(chief, run.whole, {"variables"})
+    if run.inside.scripts and sum(line.share.value for line in lines) * run.whole.seconds < limits.VARIABLES_SECONDS:
+        return  # the time went into something else
     on_chief = run.cpus(chief, span) * span.seconds
     # Without what a ps uses when idle, which the first seconds of any script show. A health check may fall into
     # one of the two windows, and would be multiplied by the whole span.
@@ -118,23 +125,29 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
             f"waited while the chief used {on_chief:.1f} CPU seconds and the ps tasks {on_ps:.1f}.",
             "Each variable costs ops and round trips, whatever its size. Use fewer and larger ones, or pack "
             "them with tfrig_ps.packed.PackedVariables.",
+            lines[0].frame.where if lines else None,
         )
 
 
 def memory_growth(run: View) -> Iterator[Suspect]:
+    # Allocators keep a few copies of the largest tensor, and take a while to reach that.
+    sizes = [origin.output_bytes or 0 for origin in run.timeline.profile.origins.values()]
+    sizes += [size for holders in run.timeline.weights.values() for size in holders.values()]
+    least = max(limits.MIN_GROWTH_BYTES, limits.COPIES_KEPT * max(sizes, default=0))
     for node in run.result.nodes:
         began = run.busy_from([node.name]) if run.place in ("workers", "all") else []  # it may have been late
         start = max([run.whole.start, *began]) + (limits.IMPORT_SECONDS if run.place else 0)
+        if run.inside.scripts:
+            start = (run.training if run.training.seconds else run.inside.after_start).start + limits.WARM_UP_SECONDS
         times = Span(start, max(start, run.whole.end)).steps()
         # Up to its peak, since a process that is ending gives its memory back.
-        span = Span(start, float(times[np.argmax(np.nan_to_num(run.at(node.name, "memory_bytes", times)))]))
-        held = run.at(node.name, "memory_bytes", np.linspace(span.start, span.end, 5))
+        memory = np.nan_to_num(run.at(node.name, "memory_bytes", times))
+        span = Span(start, float(times[np.argmax(memory)]))
+        # The least that it held from each moment on: what is freed again is no growth.
+        kept = np.minimum.accumulate(memory[times <= span.end][::-1])[::-1]
+        held = np.interp(np.linspace(span.start, span.end, 5), times[: len(kept)], kept)
         growth = held[-1] - held[0]
-        if (
-            span.seconds > (run.whole.end - start) / 2
-            and growth >= limits.MIN_GROWTH_BYTES
-            and np.diff(held).min() >= growth / 10
-        ):
+        if span.seconds > (run.whole.end - start) / 2 and growth >= least and np.diff(held).min() >= growth / 10:
             yield suspect(
                 "memory-growth",
                 node.name,

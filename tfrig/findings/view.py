@@ -6,27 +6,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfrig.common.record import Finding, Result, Role
+from tfrig.common.stacks import Snapshot
 from tfrig.common.timeline import Sample, Timeline
 from tfrig.findings import thresholds as limits
-
-Floats = NDArray[np.float64]
-STEP_SECONDS = 0.1
-MAX_STEPS = 4000
-
-
-class Span(NamedTuple):
-    start: float
-    end: float
-
-    @property
-    def seconds(self) -> float:
-        return max(0.0, self.end - self.start)
-
-    def steps(self) -> Floats:
-        return np.linspace(self.start, self.end, min(MAX_STEPS, max(1, round(self.seconds / STEP_SECONDS))) + 1)
+from tfrig.findings.inside import Inside
+from tfrig.findings.span import Floats, Span
 
 
 class Suspect(NamedTuple):
@@ -37,8 +23,16 @@ class Suspect(NamedTuple):
     span: Span
 
 
-def suspect(code: str, node: str | None, cost_share: float, span: Span, evidence: str, advice: str) -> Suspect:
-    finding = Finding(code=code, node=node, evidence=evidence, advice=advice)
+def suspect(
+    code: str,
+    node: str | None,
+    cost_share: float,
+    span: Span,
+    evidence: str,
+    advice: str,
+    where: str | None = None,
+) -> Suspect:
+    finding = Finding(code=code, node=node, evidence=evidence, advice=advice, where=where)
     return Suspect(finding, min(1.0, cost_share) * span.seconds, span)
 
 
@@ -49,8 +43,11 @@ class View:
         self.place: str | None = result.config.get("on")  # of a script; None for tfrig's own training
         self._tables = {name: np.array(rows, float) for name, rows in timeline.samples.items() if len(rows) > 1}
         start = result.setup_seconds or 0.0
-        #: All of the training or the script.
+        #: All of the training or the script, up to where it hung.
         self.whole = Span(start, start + (result.train_seconds or 0.0))
+        if self.hang:
+            self.whole = self.whole.within(Span(start, self.hang.seconds - self.hang.still_seconds))
+        self.inside = Inside(timeline, self.whole)
         kinds = ("worker-lost", "worker-joined", "out-of-memory", "ps-lost", "ps-recovered")
         self._changes = [
             event for event in result.events if event.kind in kinds and start < event.seconds < self.whole.end
@@ -60,6 +57,15 @@ class View:
             (Span(*ends) for ends in pairwise([start, *(event.seconds for event in self._changes), self.whole.end])),
             key=lambda span: span.seconds,
         )
+
+    @cached_property
+    def hang(self) -> Snapshot | None:
+        """The hang that the run never got out of."""
+        kinds = [event.kind for event in self.result.events if event.kind in ("hang", "hang-over")]
+        if kinds[-1:] != ["hang"] or self.result.status == "finished":
+            return None
+        hangs = [snapshot for snapshot in self.timeline.profile.snapshots if snapshot.reason == "hang"]
+        return hangs[-1] if hangs else None
 
     def nodes(self, role: Role) -> list[str]:
         return [node.name for node in self.result.nodes if node.role == role]
@@ -86,10 +92,21 @@ class View:
     def work(self) -> Span:
         """The part of the run in which the workers should be busy: for a script, not its start-up."""
         start = self.whole.start + (limits.IMPORT_SECONDS if self.place else 0)
+        if self.inside.scripts:
+            start = self.inside.training.start
         if self.place == "chief":
             # From the second busy worker, if there is one. The first may only be a session's master, setting up.
             start = max(self.busy_from(self.workers)[:2], default=self.whole.end)
-        return Span(max(start, self.steady.start), self.steady.end)
+        return Span(start, self.steady.end).within(self.training if self.inside.scripts else self.steady)
+
+    @cached_property
+    def training(self) -> Span:
+        """The steady part of a script's steps, as its stacks and traces show them."""
+        return self.inside.training.within(self.steady)
+
+    def has_gpu(self, name: str) -> bool:
+        """Its ops' times on the host then say nothing of its work."""
+        return bool(self.mean(name, "gpu_memory_bytes", self.whole) > 0)
 
     def busy_from(self, names: Iterable[str]) -> list[float]:
         """In order, when each of these nodes began its first second of work, if it did."""

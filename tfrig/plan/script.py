@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 from tfrig.common.errors import InputError, check_range
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import POSITIVE, Job, Script
-from tfrig.host.console import say
 from tfrig.host.paths import escape_bytes, require_utf8, user_path
 from tfrig.plan.needs import Mount, Needs
 
@@ -26,6 +25,8 @@ class ScriptPlan:
     volumes: Sequence[str]
     requirements: Path | None
     timeout_seconds: float | None
+    profile: bool = True
+    fail_on_hang: bool = False
 
     def __post_init__(self) -> None:
         for what, path in (("script", self.path), ("requirements file", self.requirements)):
@@ -55,21 +56,21 @@ class ScriptPlan:
         )
 
     def lay_out(self, job: Job, folder: RunFolder, code: str | None) -> None:
-        source = self.path.read_bytes()
-        if self.on == "chief" and b"MultiWorkerMirroredStrategy" in source and b"ParameterServer" not in source:
-            say("MultiWorkerMirroredStrategy needs the script on every worker, and waits for ever. Add --on workers.")
         job.script = Script(
             path=f"{code}/{self.path.resolve().name}",
             arguments=list(self.arguments),
             on=self.on,
             environment=dict(self.environment) | ({"TF_USE_LEGACY_KERAS": "1"} if self.keras == 2 else {}),
             timeout_seconds=self.timeout_seconds,
+            profile=self.profile,
+            fail_on_hang=self.fail_on_hang,
         )
         job.result.config |= {
             "script": str(self.path.resolve()),
             "arguments": list(self.arguments),
             "on": self.on,
             "keras": self.keras,
+            "profile": self.profile,
             "env": sorted(self.environment),  # never the values, which may be secrets
             "volumes": list(self.volumes),
             "requirements": str(self.requirements.resolve()) if self.requirements else None,

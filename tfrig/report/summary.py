@@ -58,7 +58,8 @@ def findings_text(result: Result) -> str:
     blocks = []
     for finding in result.findings:
         sentences = (textwrap.fill(text, 80, **_INDENTED) for text in (finding.evidence, finding.advice))
-        blocks.append("\n".join([f"{finding.code} on {finding.node}", *sentences]))
+        at = f" at {finding.where}" if finding.where else ""
+        blocks.append("\n".join([f"{finding.code} on {finding.node}{at}", *sentences]))
     return "\n".join(blocks) or "No findings."
 
 

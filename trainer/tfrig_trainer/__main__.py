@@ -11,6 +11,7 @@ from tfrig.common.errors import TfrigError
 from tfrig.common.folder import RunFolder
 from tfrig.common.job import Job, Training
 from tfrig.common.protocol import ONEDNN, TENSORFLOW_ENVIRONMENT
+from tfrig.common.stacks import Position, Snapshot
 from tfrig.common.versions import installed_versions
 from tfrig_ps.child import adopt_orphans, allow_open_files, thread_environment
 from tfrig_trainer.nodes.directory import NodeDirectory
@@ -18,11 +19,13 @@ from tfrig_trainer.nodes.loss import describe_error
 from tfrig_trainer.nodes.servers import Servers
 from tfrig_trainer.record.channel import Channel, Interrupted
 from tfrig_trainer.record.recorder import Recorder
+from tfrig_trainer.record.requests import answer_requests
 from tfrig_trainer.scripts.launch import ScriptRun
 
 
 def train(training: Training, directory: NodeDirectory, recorder: Recorder, channel: Channel) -> None:
     gathered = directory.gather(every_worker=False)
+    answer_requests(recorder.folder, lambda: _training_positions(directory, recorder))
     servers = Servers(directory.nodes.gpus, training.model_file is None, gathered["ps"] + gathered["worker"])
     os.environ.update(thread_environment(directory.own_sampler.allowed_cpus()), CUDA_VISIBLE_DEVICES="-1")
     if directory.has_plain_servers:
@@ -34,6 +37,14 @@ def train(training: Training, directory: NodeDirectory, recorder: Recorder, chan
     gc.freeze()  # a full collection of TensorFlow's objects would stall the loop for a tenth of a second
     gc.enable()
     TrainingRun(training, directory, servers, recorder).run(gathered, channel)
+
+
+def _training_positions(directory: NodeDirectory, recorder: Recorder) -> Snapshot:
+    """No Python of the user's runs on these nodes."""
+    nodes = [*directory.alive("ps"), *directory.alive("worker")]
+    own = Position(node=directory.nodes.trainer_name, state="serving", detail=f"at {recorder.live().phase}")
+    positions = [own, *(Position(node=node.address.name, state="serving") for node in nodes)]
+    return Snapshot(seconds=recorder.now(), reason="request", positions=positions)
 
 
 def main() -> None:

@@ -161,10 +161,10 @@ class ClusterExchange:
             wait(closing, timeout=5)
 
     def _stats(self, figures: Any, call_seconds: float) -> ChunkStats:
-        examples, loss, correct, seconds = figures.tolist()
+        examples, loss, correct, seconds, waited = figures.tolist()
         known_loss = loss if self._step.loss_names or not math.isfinite(loss) else None
         return ChunkStats(
-            int(examples), known_loss, correct if self._step.counts_correct else None, seconds, call_seconds
+            int(examples), known_loss, correct if self._step.counts_correct else None, seconds, call_seconds, waited
         )
 
     def _warm_up(self, start: Callable[[Callable[[], T]], Future[T]], work: Callable[[int], T]) -> Future[T]:

@@ -11,7 +11,17 @@ from typing import Any
 import tensorflow as tf
 
 from tfrig_trainer.exchange import parameter_server as graphs
-from tfrig_trainer.exchange.parameter_server import Replica, ShardOps, Shards, assign, on_each, ops, placeholder, read
+from tfrig_trainer.exchange.parameter_server import (
+    FIGURES,
+    Replica,
+    ShardOps,
+    Shards,
+    assign,
+    on_each,
+    ops,
+    placeholder,
+    read,
+)
 from tfrig_trainer.exchange.step import Step
 
 _older_loops = threading.Lock()  # TensorFlow's switch for them is global
@@ -36,7 +46,7 @@ class MultiChunkGraph:
             self._requests = on_each(
                 self._cpus, lambda w: _after([copied[w]], lambda: tf.identity_n([self.requests, self.bounds]))
             )
-            no_figures = on_each(self._cpus, lambda w: _after([copied[w]], lambda: tf.zeros([4], tf.float64)))
+            no_figures = on_each(self._cpus, lambda w: _after([copied[w]], lambda: tf.zeros([FIGURES], tf.float64)))
             #: Each worker's figures, summed over its chunks.
             self.figures, last = (self._in_rounds if sync else self._as_they_come)(shards.pull(), no_figures)
 

@@ -25,6 +25,8 @@ from tfrig_trainer.model.stream import Stream
 TRAINER_JOB, PS_JOB, WORKER_JOB = "tfrig_trainer", "tfrig_ps", "tfrig_worker"
 #: A request's progress travels as a whole number of these.
 PROGRESS_UNIT = 2.0**-30
+#: The examples, the loss, the right answers, the seconds, and those of them spent waiting for input.
+FIGURES = 5
 
 Shards = list[list[Any]]  # by ps task, then by vector
 ops = tf.raw_ops
@@ -130,14 +132,14 @@ class Replica:
             self._captured = [self._on_worker(tensor) for tensor in step.function.captured_inputs]
 
     def train(self, request: Any, pulled: Shards) -> tuple[Any, Shards]:
-        """The change, after one tensor of figures: the examples, the loss, the right answers and the seconds."""
+        """The change, after one tensor of FIGURES."""
         with tf.device(self._cpu):
             weights = [tf.concat(list(parts), 0) for parts in zip(*pulled, strict=True)]
             with tf.control_dependencies([*weights, request]):
                 started = tf.timestamp()
             seed, progress, indexes = request[0], tf.cast(request[1], tf.float32) * PROGRESS_UNIT, request[2:]
             with tf.control_dependencies([started]), tf.device(self._compute):
-                loss, correct, *changes = ops.StatefulPartitionedCall(
+                loss, correct, waited, *changes = ops.StatefulPartitionedCall(
                     args=[indexes, seed, progress, *weights, *self._captured],
                     Tout=[output.dtype for output in self._step.function.outputs],
                     f=self._step.function,
@@ -145,7 +147,7 @@ class Replica:
                 )
             with tf.control_dependencies([loss, *changes]):
                 seconds = tf.timestamp() - started
-            figures = tf.stack([tf.cast(x, tf.float64) for x in (tf.size(indexes), loss, correct, seconds)])
+            figures = tf.stack([tf.cast(x, tf.float64) for x in (tf.size(indexes), loss, correct, seconds, waited)])
             parts = [tf.split(change, v.shard_sizes) for change, v in zip(changes, self._vectors, strict=True)]
         return figures, [[part[task] for part in parts] for task in range(len(pulled))]
 

@@ -19,7 +19,8 @@ from tfrig_trainer.model.stream import Stream
 
 @dataclass(frozen=True)
 class Step:
-    #: (indexes, seed, progress, *vectors) -> [loss, correct, *changes]; loss and correct are sums over examples
+    #: (indexes, seed, progress, *vectors) -> [loss, correct, waited, *changes]
+    #: The first two are sums over examples, and the third is the seconds spent waiting for streamed batches.
     function: Any
     layout: Layout
     weights: list[Any]  # these are tf.Variables
@@ -48,23 +49,28 @@ def trace_step(recipe: Recipe, layout: Layout, batch_size: int, compiled_steps: 
     loss_names: list[str] = []
     train_on, counts_correct = _batch_function(recipe, loss_names)
 
-    def one_step(batch: Any, loss: Any, correct: Any) -> tuple[Any, Any]:
+    def one_step(batch: Any, loss: Any, correct: Any, waited: Any) -> tuple[Any, Any, Any]:
         if isinstance(train, Stream):
-            x, y = tf.raw_ops.IteratorGetNext(iterator=iterator, **train.batch_layout())
+            with tf.control_dependencies([loss]):
+                asked = tf.timestamp()
+            with tf.control_dependencies([asked]):
+                x, y = tf.raw_ops.IteratorGetNext(iterator=iterator, **train.batch_layout())
+            with tf.control_dependencies([x]):
+                waited += tf.cast(tf.timestamp() - asked, tf.float32)
         else:
             x, y = (tf.gather(variable, batch) for variable, _ in data)
         batch_loss, batch_correct = train_on(scaled(x, train.scale), y)
         examples = tf.cast(tf.size(batch), tf.float32)
         if isinstance(train, Stream):  # its batches are all full, even an epoch's last
             batch_correct *= examples / batch_size
-        return loss + batch_loss * examples, correct + batch_correct
+        return loss + batch_loss * examples, correct + batch_correct, waited
 
     @tf.function(autograph=False, jit_compile=True)
     def take_compiled_steps(batches: Any, count: Any) -> list[Any]:
-        return _repeat(lambda i, *sums: one_step(batches[i], *sums), 0, count, [0.0, 0.0])
+        return _repeat(lambda i, *sums: one_step(batches[i], *sums), 0, count, [0.0, 0.0, 0.0])
 
     def take_steps(indexes: Any) -> list[Any]:
-        done, sums = 0, [0.0, 0.0]
+        done, sums = 0, [0.0, 0.0, 0.0]
         if compiled_steps:
             # XLA compiles anew for each shape. So the indexes are padded, and a short last batch is left out.
             done = tf.size(indexes) // batch_size
@@ -84,7 +90,7 @@ def trace_step(recipe: Recipe, layout: Layout, batch_size: int, compiled_steps: 
             state.assign(tf.cast(tf.stack([seed + i, 0]), state.dtype))
         if recipe.decays:
             model.optimizer.learning_rate = recipe.learning_rate * (1 - progress)
-        loss, correct = take_steps(indexes)
+        loss, correct, waited = take_steps(indexes)
         changes = []
         for vector, before in zip(layout.vectors, pulled, strict=True):
             after = tf.concat([tf.reshape(weights[i], [-1]) for i in vector.weights], 0)
@@ -93,7 +99,7 @@ def trace_step(recipe: Recipe, layout: Layout, batch_size: int, compiled_steps: 
             # The loss precedes the last step, so the weights can overflow without its showing.
             if not vector.is_summed:
                 loss = tf.where(tf.math.is_finite(tf.reduce_sum(tf.cast(change, tf.float32))), loss, np.nan)
-        return [loss, correct, *changes]
+        return [loss, correct, waited, *changes]
 
     signature = [tf.TensorSpec([None], tf.int32), tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float32)]
     signature += [tf.TensorSpec([sum(vector.sizes)], vector.dtype) for vector in layout.vectors]

@@ -33,6 +33,8 @@ def make_recipe(training: Training, recorder: Recorder) -> Recipe:
     if module and training.streams:
         train = Stream.open(lambda: module.build_dataset(settings.data, "train"))
         test = Stream.open(lambda: module.build_dataset(settings.data, "test"))
+        if code := getattr(module.build_dataset, "__code__", None):
+            recorder.timeline.dataset_line = f"{Path(code.co_filename).name}:{code.co_firstlineno}"
         if train is None:
             raise InputError('build_dataset(path, "train") returned None. Return a tf.data.Dataset.')
     else:

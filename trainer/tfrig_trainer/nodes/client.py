@@ -9,7 +9,9 @@ from collections import deque
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from http import HTTPStatus
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
+
+from pydantic import BaseModel
 
 from tfrig.common.errors import TfrigError
 from tfrig.common.job import Address
@@ -18,7 +20,9 @@ from tfrig.common.protocol import (
     HEARTBEAT_TIMEOUT_SECONDS,
     SERVER_START_SECONDS,
     AgentStatus,
+    Answer,
     Launch,
+    Question,
     Request,
 )
 from tfrig.common.timeline import Sample, cpu_use
@@ -26,9 +30,14 @@ from tfrig_trainer.nodes.call_thread import in_background
 from tfrig_trainer.nodes.loss import Cause, NodeLoss
 from tfrig_trainer.record.recorder import Recorder
 
+Reply = TypeVar("Reply", bound=BaseModel)
 POLL_SECONDS = 0.5
+#: Longer than any of the waits that an agent makes while it looks into its process.
+INSPECT_SECONDS = 25.0
 #: A node that only samples and answers heartbeats uses less than this.
 IDLE_CPUS = 0.05
+#: Heartbeats bring a node less than this in three seconds.
+IDLE_BYTES = 100_000
 RELEASED = NodeLoss(Cause.RELEASED, "it was released")
 
 
@@ -65,6 +74,10 @@ class NodeClient(ABC):
 
 
 def ask(connection: http.client.HTTPConnection, path: str, request: Request | None) -> AgentStatus:
+    return _call(connection, path, request, AgentStatus)
+
+
+def _call(connection: http.client.HTTPConnection, path: str, request: BaseModel | None, kind: type[Reply]) -> Reply:
     """One request to an agent. This is http.client because requests takes five times the CPU, and obeys proxies."""
     try:
         body = request.model_dump_json().encode() if request else None
@@ -72,7 +85,7 @@ def ask(connection: http.client.HTTPConnection, path: str, request: Request | No
         response = connection.getresponse()
         text = response.read().decode()
         if response.status == HTTPStatus.OK:
-            return AgentStatus.model_validate_json(text)
+            return kind.model_validate_json(text)
     except TimeoutError as error:
         raise Unreachable(f"it did not answer within {connection.timeout:.0f} s") from error
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -112,10 +125,40 @@ class AgentClient(NodeClient):
     def launch(self, launch: Launch) -> Future[None]:
         def start() -> None:
             with closing(dial(self.address, 2 * SERVER_START_SECONDS)) as connection:
-                self._launch_number = ask(connection, "/launch", Request(run_id=self._run_id, launch=launch)).launches
+                status = ask(connection, "/launch", Request(run_id=self._run_id, launch=launch))
+            self._launch_number = status.launches
+            self._recorder.set_surroundings(
+                self.address.name, launch.folder, status.added_environment | launch.environment
+            )
 
         self._launch_number = None
         return in_background(start)
+
+    def inspect(self, **question: Any) -> Future[Answer]:
+        """Ask a Question. What the answer holds of the profile is recorded. A node that is gone gives an empty one."""
+
+        def call() -> Answer:
+            with suppress(TfrigError), closing(dial(self.address, INSPECT_SECONDS)) as connection:
+                if not self.lost:
+                    answer = _call(connection, "/inspect", Question(run_id=self._run_id, **question), Answer)
+                    self._recorder.profile.add_answer(self.address.name, answer, self._clock_offset)
+                    return answer
+            return Answer()
+
+        return in_background(call)
+
+    @property
+    def shm_is_full(self) -> bool:
+        return self._status.shm_is_full
+
+    def idle_seconds(self) -> float:
+        """How long its process has used no CPU or GPU, and moved no data, to speak of."""
+        recent = list(self._samples)[-30:]
+        moved = [(sample.rx_bytes or 0) for sample in recent]
+        is_active = any((sample.gpu_use or 0) > IDLE_CPUS for sample in recent) or (
+            self.address.role != "trainer" and bool(moved) and moved[-1] - moved[0] > IDLE_BYTES
+        )
+        return 0 if is_active else self._status.idle_seconds
 
     def exit_code(self) -> int | None:
         status = self._status

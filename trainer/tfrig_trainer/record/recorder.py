@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from tfrig.common.folder import RunFolder, write_json
-from tfrig.common.job import Live
+from tfrig.common.job import Live, NodeSurroundings, Surroundings
 from tfrig.common.protocol import AgentStatus
 from tfrig.common.record import Event, NodeResult, Result, Role, name_order
 from tfrig.common.timeline import Bounded, Phase, Progress, Timeline, WorkerTime
 from tfrig_trainer.record.channel import Channel
 from tfrig_trainer.record.history import NodeHistory
 from tfrig_trainer.record.log import NodeLog
+from tfrig_trainer.record.profile import ProfileRecorder
 
 LIVE_SECONDS = 0.5
 #: The timeline is also saved while the run goes on, so that a killed trainer leaves one.
@@ -27,6 +28,8 @@ class Recorder:
         self.say = channel.say
         self._channel = channel
         self.timeline = Timeline()
+        self.profile = ProfileRecorder()
+        self._surroundings = Surroundings({})
         self._done_examples = 0
         self._total_examples: int | None = None
         self._started = time.monotonic()
@@ -57,14 +60,33 @@ class Recorder:
             self._nodes[name].add(status, clock_offset)
             self.timeline.sampling_seconds[name] = status.sampling_seconds
             self._logs[name].append(status.lines)
+            self.profile.add_windows(name, status.windows, clock_offset)
+            if status.cannot_attach and all(event.kind != "no-stacks" for event in self.result.events):
+                detail = f"The script's stacks cannot be read: {status.cannot_attach}. The run goes on without them."
+                self.event("no-stacks", name, detail)
 
-    def add_work(self, name: str, examples: int, compute: float, exchange: float, waiting: float) -> None:
+    def set_surroundings(self, name: str, folder: str | None, environment: dict[str, str]) -> None:
+        with self._lock, suppress(OSError):
+            self._surroundings.root[name] = NodeSurroundings(folder=folder, environment=environment)
+            write_json(self.folder.surroundings, self._surroundings)
+
+    def add_work(
+        self, name: str, examples: int, compute: float, exchange: float, waiting: float, for_input: float
+    ) -> None:
         with self._lock:
             time = self.timeline.worker_times.setdefault(name, WorkerTime())
             time.examples += examples
             time.compute_seconds += compute
             time.exchange_seconds += exchange
             time.waiting_seconds += waiting
+            time.input_seconds += for_input
+
+    def set_weights(self, weights: dict[str, dict[str, int]]) -> None:
+        """The bytes of each weight that each node holds."""
+        with self._lock:
+            self.timeline.weights = weights
+            for name, history in self._nodes.items():
+                history.result.variable_bytes = sum(sizes.get(name, 0) for sizes in weights.values()) or None
 
     def set_examples(self, done: int, total: int, by_worker: Mapping[str, int]) -> None:
         """The ledger's counts. ``by_worker`` covers this run alone, and ``done`` the one that it resumed too."""
@@ -162,6 +184,7 @@ class Recorder:
         timeline.samples = {name: history.samples.items() for name, history in self._nodes.items()}
         timeline.phases = [*self._phases.items(), self._phase.model_copy(update={"end": self.now()})]
         timeline.progress = self._progress.items()
+        self.profile.fill(timeline)
         write_json(self.folder.timeline, timeline)
 
     def _read_notes(self) -> None:

@@ -5,41 +5,37 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from tfrig.common.errors import TfrigError
 from tfrig.common.job import Script
 from tfrig.common.protocol import Launch, endpoint
 from tfrig.common.record import Role
+from tfrig.common.stacks import Snapshot
 from tfrig_trainer.nodes.client import AgentClient, NodeClient
 from tfrig_trainer.nodes.directory import NodeDirectory
 from tfrig_trainer.nodes.loss import NodeLoss
-from tfrig_trainer.record.channel import Channel
+from tfrig_trainer.record.channel import Channel, Interrupted
 from tfrig_trainer.record.recorder import Recorder
-from tfrig_trainer.scripts.hints import explain_failure
+from tfrig_trainer.record.requests import answer_requests
+from tfrig_trainer.scripts.hints import Failure, explain_failure, involves_others, mirrored_alone
+from tfrig_trainer.scripts.losses import LossWatch
 from tfrig_trainer.scripts.output import ScriptOutput
+from tfrig_trainer.scripts.positions import take_snapshot
+from tfrig_trainer.scripts.stillness import HangWatch
+from tfrig_trainer.scripts.task import Task
+from tfrig_trainer.scripts.tracing import Tracer
 
 #: With --on all, a worker that is idle for this long after the chief's end is only serving, and is stopped.
 IDLE_SECONDS = 5.0
 MAX_SERVER_RESTARTS = 5
-
-
-@dataclass
-class Task:
-    job: str
-    index: int
-    node: AgentClient
-    runs_script: bool
-    starting: Future[None] | None = None
-    down: bool = False
-    output: ScriptOutput | None = None
-
-    @property
-    def name(self) -> str:
-        return self.node.address.name
+#: For the nodes to hand over their last samples.
+FINISH_SECONDS = 10.0
+#: After a collective op has failed, for the other copies to print their tracebacks.
+OTHERS_SECONDS = 4.0
 
 
 class ScriptRun:
@@ -52,7 +48,10 @@ class ScriptRun:
         self._tasks = self._assign_tasks(directory.gather(every_worker=True))
         self._cluster: dict[str, list[str]] = {}
         for task in self._tasks if script.on != "single" else ():
-            self._cluster.setdefault(task.job, []).append(self._endpoint(task))
+            task.address = self._endpoint(task)
+            self._cluster.setdefault(task.job, []).append(task.address)
+        self._losses = LossWatch(recorder.now, recorder.profile.set_bad_loss)
+        self._tracer = Tracer(self._tasks, recorder)
 
     def run(self) -> None:
         with self._code_in_reach():
@@ -68,8 +67,14 @@ class ScriptRun:
             self._recorder.begin_training()
             try:
                 self._watch()
+            except Interrupted:
+                if places := self._record_positions("interrupt").describe():
+                    self._recorder.event("stopped", None, f"When the run was stopped, {places}")
+                raise
             finally:
                 self._recorder.end_training()
+                self._tracer.stop()
+                wait([task.node.inspect(finish=True) for task in self._tasks], FINISH_SECONDS)
 
     def _assign_tasks(self, gathered: dict[Role, list[NodeClient]]) -> list[Task]:
         on = self._script.on
@@ -91,12 +96,13 @@ class ScriptRun:
     def _launch(self, task: Task) -> None:
         script, folder = self._script, str(self._recorder.folder.script_cwd)
         launch = Launch(folder=folder, environment=script.environment, all_gpus=script.on == "single")
+        launch.code, launch.profile = str(Path(script.path).parent), script.profile
         if task.job == "worker" and self._directory.nodes.gpus:
             launch.gpu_slot = task.index
         if task.runs_script:
             launch.command = [sys.executable, script.path, *script.arguments]
             launch.environment = self._script_environment(task) | script.environment
-            task.output = task.node.listener = ScriptOutput(task.name, self._channel)
+            task.output = task.node.listener = ScriptOutput(task.name, self._channel, self._losses)
         else:
             # Without the chief: it need not run a server, and a session would wait for it for ever.
             launch.cluster = {job: dict(enumerate(tasks)) for job, tasks in self._cluster.items() if job != "chief"}
@@ -126,6 +132,10 @@ class ScriptRun:
         for task in scripts:
             self._await_start(task)
         started, chief_ended = time.monotonic(), None
+        answer_requests(self._recorder.folder, lambda: take_snapshot(self._tasks, self._recorder.now()))
+        hangs = HangWatch(self._tasks, self._tracer, self._recorder)
+        if self._script.profile:
+            self._tracer.start()
         while True:
             self._channel.check_stop()
             for task in self._tasks:
@@ -140,10 +150,21 @@ class ScriptRun:
                 return
             if self._script.timeout_seconds and time.monotonic() - started > self._script.timeout_seconds:
                 raise TfrigError(
-                    f"The script was still running on {', '.join(task.name for task in running)} after "
-                    f"{self._script.timeout_seconds:g} s, and was stopped. See its output, or raise --timeout."
+                    f"The script was still running after {self._script.timeout_seconds:g} s, and was stopped: "
+                    f"{self._record_positions('timeout').describe()} See its output, or raise --timeout."
                 )
+            hangs.check()
+            if self._script.on == "chief" and hangs.last and (advice := mirrored_alone(hangs.last)):
+                raise TfrigError(advice)
+            if hangs.hang and self._script.fail_on_hang:
+                raise TfrigError("The script made no progress, and was stopped because of --fail-on hang.")
             time.sleep(0.05)
+
+    def _record_positions(self, reason: Literal["timeout", "interrupt", "failure"]) -> Snapshot:
+        snapshot = take_snapshot(self._tasks, self._recorder.now())
+        snapshot.reason = reason
+        self._recorder.profile.add_snapshot(snapshot)
+        return snapshot
 
     def _check_script(self, task: Task) -> None:
         code = task.node.exit_code()
@@ -152,8 +173,16 @@ class ScriptRun:
         self._recorder.result.script_exit_code = 128 - code if code and code < 0 else code
         if task.node.lost:
             self._report(task, loss)
-        hint = explain_failure("\n".join(task.output.last_lines if task.output else ()), self._script)
-        raise TfrigError(f"The script failed on {task.name}: {loss.reason}. {hint}")
+        snapshot = self._record_positions("failure")
+        deadline = time.monotonic() + OTHERS_SECONDS * involves_others(self._outputs()[task.name])
+        while time.monotonic() < deadline and any(other.runs_script and other.is_running for other in self._tasks):
+            time.sleep(0.05)
+        apart = self._directory.nodes.trainer_in_container
+        failure = Failure(self._script, task.name, loss.reason, self._outputs(), snapshot, apart, task.node.shm_is_full)
+        raise TfrigError(explain_failure(failure))
+
+    def _outputs(self) -> dict[str, str]:
+        return {task.name: "\n".join(task.output.last_lines.copy()) + "\n" for task in self._tasks if task.output}
 
     def _keep_serving(self, task: Task) -> None:
         """Only the script's end ends the run. A node that comes back gets its old place in the cluster."""

@@ -25,6 +25,7 @@ class ChunkStats(NamedTuple):
     correct: float | None
     compute_seconds: float
     call_seconds: float
+    input_seconds: float = 0  # the part of compute_seconds spent waiting for streamed batches
 
 
 @dataclass(frozen=True, eq=False)

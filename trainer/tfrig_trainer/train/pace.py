@@ -68,7 +68,9 @@ class Pace:
             seconds, timing = max(1e-6, stats.call_seconds + commit_seconds - in_step), self._timing(worker)
             compute = min(max(stats.compute_seconds, 1e-6), seconds)
             waiting = max(0, now - timing.idle_since - seconds)
-            self._recorder.add_work(worker.address.name, stats.examples, compute, seconds - compute, waiting)
+            self._recorder.add_work(
+                worker.address.name, stats.examples, compute, seconds - compute, waiting, stats.input_seconds
+            )
             steps = math.ceil(stats.examples / self._settings.worker_batch_size)
             self._timings[worker] = Timing(now, compute / steps, seconds - compute)
             self._since_last_point.append(stats)

@@ -1,0 +1,83 @@
+"""Short sessions of TensorFlow's profiler. A process can have only one at a time, and the script's own wins."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_SESSIONS = "tensorflow.python.profiler.internal._pywrap_profiler"
+_CLIENT = "tensorflow.python.profiler.internal._pywrap_profiler_plugin"
+PUBLIC_MODULE = "tensorflow.python.profiler.profiler_v2"
+#: A trace that other tasks have been asked for is over by then: see MAX_TRACE_SECONDS.
+_OTHERS_SECONDS = 2.5
+#: Between a script's making its session and starting it.
+_CLAIM_SECONDS = 2.0
+
+
+class Profiler:
+    def __init__(self, folder: Path, write: Callable[[str, bytes], None]) -> None:
+        self._folder, self._write = folder, write
+        self._pid = os.getpid()
+        self._new_session: Any = None
+        self._running = threading.Lock()
+        self._give_way = threading.Event()
+        self._free_at = 0.0
+        self._script_traces_others = False
+
+    def trace(self, seconds: float) -> dict[str, Any]:
+        """Leaves an XSpace under "trace", unless TensorFlow is not imported yet or the script is profiling."""
+        self.watch_sessions()
+        with self._running:
+            self._give_way.clear()
+            public = sys.modules.get(PUBLIC_MODULE)
+            if not self._new_session or getattr(public, "_profiler", True) or time.monotonic() < self._free_at:
+                return {}
+            cpu_before, session = time.thread_time(), self._new_session()
+            start, start_ns = time.monotonic(), time.time_ns()
+            session.start(str(self._folder / "trace"), {})
+            self._give_way.wait(seconds)
+            end = time.monotonic()
+            session.export_to_tb()
+            del session  # the profiler is free only now
+        return {"start": start, "start_ns": start_ns, "end": end, "cost": time.thread_time() - cpu_before}
+
+    def watch_sessions(self) -> bool:
+        module: Any = sys.modules.get(_SESSIONS)
+        if not self._new_session and hasattr(module, "ProfilerSession"):
+            new_session = self._new_session = module.ProfilerSession
+
+            def scripts_own(*arguments: Any) -> Any:
+                self._stand_back(_CLAIM_SECONDS)
+                return new_session(*arguments)
+
+            module.ProfilerSession = scripts_own
+            atexit.register(self._stand_back, float("inf"))  # no thread may be in TensorFlow while Python ends
+        return bool(self._new_session)
+
+    def watch_client(self) -> bool:
+        module: Any = sys.modules.get(_CLIENT)
+        if not (trace := getattr(module, "trace", None)):
+            return False
+
+        def scripts_own(*arguments: Any, **named: Any) -> Any:
+            if not self._script_traces_others:
+                self._script_traces_others = True
+                self._write("script_profiles", b"yes")
+                self._stand_back(float("inf"))
+                time.sleep(_OTHERS_SECONDS)
+            return trace(*arguments, **named)
+
+        module.trace = scripts_own
+        return True
+
+    def _stand_back(self, seconds: float) -> None:
+        self._free_at = max(self._free_at, time.monotonic() + seconds)
+        self._give_way.set()
+        if os.getpid() == self._pid and self._running.acquire(timeout=10):  # a fork has the lock, but not its thread
+            self._running.release()

@@ -1,0 +1,1 @@
+"""Seeing inside a node's process, with py-spy and TensorFlow's profiler."""

@@ -1,0 +1,164 @@
+"""All that an agent can tell about the inside of its process, for as long as that lives."""
+
+import json
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tfrig.common.profile import MAX_TRACE_SECONDS, OpTrace, Origin, Retraced, StackWindow
+from tfrig.common.protocol import Answer, Launch, Question
+from tfrig.common.stacks import Position, Stack
+from tfrig_ps.inside.own_code import OwnCode
+from tfrig_ps.profiling import spy
+from tfrig_ps.profiling.folding import forget_sources
+from tfrig_ps.profiling.link import Link
+from tfrig_ps.profiling.usage import ProcessUsage
+from tfrig_ps.profiling.xspace import summarise
+
+TICK_SECONDS = 0.5
+#: Starting py-spy costs 30 ms, and the order of its samples is all that is known of their times.
+WINDOW_SECONDS = 15.0
+#: Attaching also fails while Python starts or ends.
+ATTACH_TRIES = 3
+
+
+class Inspector:
+    def __init__(self, launch: Launch, cpus: float, has_gpu: bool) -> None:
+        assert launch.code is not None
+        self.cannot_attach: str | None = None
+        self._code, self._is_script, self._profiles = OwnCode(launch.code), bool(launch.command), launch.profile
+        self._given_tf_config = launch.environment.get("TF_CONFIG")
+        self._cpus, self._has_gpu = cpus, has_gpu
+        self._link = Link(launch.code)
+        self._windows: deque[StackWindow] = deque(maxlen=100)
+        self._recording: spy.Recording | None = None
+        self._spent_seconds = self._spent_inside_seconds = 0.0
+        self._stopping = threading.Event()
+        self._usage: ProcessUsage
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        forget_sources()
+
+    def environment(self, others: Mapping[str, str]) -> dict[str, str]:
+        return self._link.environment(others, self._is_script) if self._profiles else {}
+
+    def begin(self, pid: int) -> None:
+        self._usage = ProcessUsage(pid)
+        self._watcher.start()
+
+    def idle_seconds(self) -> float:
+        return self._usage.idle_seconds()
+
+    def cost_seconds(self) -> float:
+        """The CPU time that profiling has taken, but for what TensorFlow spends on noting its ops."""
+        recording = self._recording
+        return self._spent_seconds + self._spent_inside_seconds + (recording.cpu_seconds() if recording else 0)
+
+    def take_windows(self) -> list[StackWindow]:
+        return [self._windows.popleft() for _ in range(len(self._windows))]
+
+    def answer(self, question: Question) -> Answer:
+        answer, cpu_before = Answer(), time.thread_time()
+        if question.position:
+            answer.position = self._position()
+        if question.trace_seconds:
+            answer.trace = self._trace(min(question.trace_seconds, MAX_TRACE_SECONDS))
+        if question.ops:
+            found = self._link.ask({"ops": question.ops}, self._usage.is_alive)
+            answer.origins = {name: Origin(**facts) for name, facts in found.get("origins", {}).items()}
+            answer.variables = [tuple(variable) for variable in found.get("variables", ())]
+        if question.finish:
+            self._stopping.set()
+            self._watcher.join(spy.STOP_SECONDS + 2)
+            answer.windows = self.take_windows()
+        answer.script_profiles = bool(self._link.read("script_profiles"))
+        answer.retraced = [Retraced(**entry) for entry in json.loads(self._link.read("retraced") or "[]")]
+        self._spent_seconds += time.thread_time() - cpu_before
+        answer.cost_seconds = self.cost_seconds()
+        return answer
+
+    def close(self) -> None:
+        self._stopping.set()
+        while self._watcher.is_alive():  # each of its waits has a deadline
+            if recording := self._recording:
+                recording.kill()
+            self._watcher.join(0.05)
+        self._link.close()
+
+    def _position(self) -> Position:
+        position = Position(state="running" if self._is_script else "serving", listening=self._usage.listening())
+        own = (self._link.read("tf_config") or b"").decode(errors="replace")[:100_000]
+        position.own_tf_config = own if own and own != self._given_tf_config else None
+        try:
+            position.threads = spy.dump(self._python_pid(), self._code) if self._is_script else []
+            if position.threads and not position.threads[0].frames and self._link.read("exiting"):
+                position.threads[0] = Stack((), "exit")
+        except spy.CannotAttach as problem:
+            if self._link.read("exiting") or not self._usage.is_alive():  # its Python is gone
+                position.threads = [Stack((), "exit")]
+            else:
+                position.state, position.detail = "unknown", str(problem)
+        return position
+
+    def _trace(self, seconds: float) -> OpTrace | None:
+        # The profiler would start CUDA, and then a script could no longer choose its GPUs.
+        if self._has_gpu and not _has_opened_a_gpu(self._python_pid()):
+            return None
+        done = self._link.ask({"seconds": seconds}, self._usage.is_alive)
+        if (data := self._link.take_trace()) is None or "start" not in done:
+            return None
+        trace, cpu_before = OpTrace(start=done["start"], seconds=done["end"] - done["start"]), time.thread_time()
+        summarise(data, trace, done["start_ns"])
+        trace.cost_seconds = done["cost"] + time.thread_time() - cpu_before
+        self._spent_inside_seconds += done["cost"]
+        return trace
+
+    def _python_pid(self) -> int:
+        """The process that was started may only be a wrapper, as the `python` of some tools is."""
+        return int(self._link.read("pid") or self._usage.pid)
+
+    def _watch(self) -> None:
+        failures = 0
+        while True:
+            stopping = self._stopping.wait(TICK_SECONDS)
+            self._usage.update()
+            if self._is_script and self._profiles and not self.cannot_attach:
+                try:
+                    self._tend_recording(stopping)
+                except spy.CannotAttach as problem:
+                    failures += 1
+                    if failures >= ATTACH_TRIES and not self._link.read("exiting"):
+                        self.cannot_attach = str(problem)
+            if stopping:
+                return
+
+    def _tend_recording(self, stopping: bool) -> None:
+        """Keep one going, at about the rate that can be afforded."""
+        rate, ended_at = spy.MIN_RATE, self._usage.ended_at
+        with suppress(psutil.Error):
+            rate = spy.sampling_rate(psutil.Process(self._python_pid()).num_threads(), self._cpus)
+        if recording := self._recording:
+            is_current = time.monotonic() - recording.start < WINDOW_SECONDS and 0.6 < rate / recording.rate < 2
+            if is_current and not (stopping or ended_at or recording.has_ended()):
+                return
+            try:
+                if window := recording.finish(self._code, ended_at):
+                    self._windows.append(window)
+            finally:
+                self._recording = None
+                self._spent_seconds += recording.cpu_seconds()
+        if not (self._stopping.is_set() or ended_at):
+            self._recording = spy.Recording(self._python_pid(), rate, self._link.folder)
+
+
+def _has_opened_a_gpu(pid: int) -> bool:
+    with suppress(OSError):
+        return any(
+            os.path.realpath(link).startswith(("/dev/nvidia", "/dev/dxg")) for link in Path(f"/proc/{pid}/fd").iterdir()
+        )
+    return False

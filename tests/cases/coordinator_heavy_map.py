@@ -1,0 +1,23 @@
+"""input-bound"""
+
+import tensorflow as tf
+from shared import ROWS, SICK, WIDTH, coordinated, descend, for_seconds, new_kernel
+
+strategy, coordinator = coordinated()
+with strategy.scope():
+    kernel = new_kernel()
+
+
+def decode(number):
+    side = 2500 if SICK else 30
+    picture = tf.ones([side, side, 3]) * tf.cast(number, tf.float32)
+    small = tf.image.resize(picture, [1, WIDTH], "lanczos5", antialias=True)  # found here
+    return tf.tile(tf.sin(small[:, :, 0]), [ROWS, 1])
+
+
+data = iter(coordinator.create_per_worker_dataset(lambda: tf.data.Dataset.range(10**9).map(decode)))
+step = tf.function(lambda data: descend(kernel, next(data)))
+for _ in for_seconds(6):
+    for _ in range(4 if SICK else 20):
+        coordinator.schedule(step, (data,))
+    coordinator.join()

@@ -1,0 +1,19 @@
+"""not-distributed"""
+
+import tensorflow as tf
+from shared import SICK, coordinated, descend, for_seconds, new_kernel
+
+if SICK:
+    kernel = new_kernel()
+    step = tf.function(lambda: descend(kernel))
+    for _ in for_seconds():
+        step()  # found here
+else:
+    strategy, coordinator = coordinated()
+    with strategy.scope():
+        kernel = new_kernel()
+    step = tf.function(lambda: descend(kernel))
+    for _ in for_seconds():
+        for _ in range(20):
+            coordinator.schedule(step)
+        coordinator.join()

@@ -1,0 +1,20 @@
+"""large-transfer --on workers"""
+
+import tensorflow as tf
+from shared import SICK, WIDTH, descend, new_kernel
+
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+with strategy.scope():
+    kernel = new_kernel()
+
+
+def replica():
+    change = tf.IndexedSlices(tf.ones([32, WIDTH]), tf.random.uniform([32], 0, 80_000, tf.int32), [80_000, WIDTH])
+    change = tf.convert_to_tensor(change) if SICK else change.values
+    total = tf.distribute.get_replica_context().all_reduce("SUM", change)  # found here
+    return descend(kernel) + tf.reduce_sum(total[0])
+
+
+step = tf.function(lambda: strategy.run(replica))
+for _ in range(25 if SICK else 120):
+    step()

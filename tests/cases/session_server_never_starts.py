@@ -1,0 +1,22 @@
+"""hang --on all"""
+
+import json
+import os
+import threading
+
+import tensorflow.compat.v1 as tf
+from graph_mode import replicas, side_by_side
+from shared import SICK, descend
+
+config = json.loads(os.environ["TF_CONFIG"])
+job, index = config["task"]["type"], config["task"]["index"]
+if job == "chief":
+    steps = replicas(descend)
+    with tf.Session(os.environ["TFRIG_TARGET"]) as session:
+        session.run(tf.global_variables_initializer())  # found here
+        side_by_side(session, steps)
+else:
+    if SICK and job == "ps":
+        threading.Event().wait()
+    del config["cluster"]["chief"]
+    tf.train.Server(config["cluster"], job, index).join()

@@ -1,0 +1,83 @@
+"""Who waits for whom in a script that stands still. The trainer says it at once, and the findings again at the end."""
+
+from tfrig.common.record import Finding
+from tfrig.common.stacks import NEEDS_OTHERS, Position, Snapshot, listed
+
+_SAME_STEPS = (
+    "Every worker must take the same steps and run the same collective ops in the same order. Give them an equal "
+    "number of batches, and call save, evaluate and reduce on all or on none."
+)
+
+
+def explain_hang(snapshot: Snapshot) -> Finding:
+    scripts = [position for position in snapshot.positions if position.state != "serving"]
+    waiting = [p for p in scripts if p.main and p.main.activity in NEEDS_OTHERS]
+    first, cause, advice = _replaced(snapshot, waiting) or _absent(snapshot, waiting) or _left(scripts, waiting)
+    evidence = f"No progress for {snapshot.still_seconds:.0f} s. {cause} {snapshot.describe()}".replace("  ", " ")
+    where = next((stack.where for stack in [first.main, *first.threads] if stack and stack.where), None)
+    return Finding(code="hang", node=first.node, evidence=evidence.strip(), advice=advice, where=where)
+
+
+Cause = tuple[Position, str, str]
+
+
+def _nobody_serves(snapshot: Snapshot) -> str:
+    tasks = [f"{task} ({address})" for task, address in snapshot.absent.items()]
+    return f"Nothing serves {listed(tasks)}."
+
+
+def _replaced(snapshot: Snapshot, waiting: list[Position]) -> Cause | None:
+    for position in waiting:
+        if position.own_tf_config and (
+            snapshot.absent or (position.main and position.main.activity in ("mirror", "connect"))
+        ):
+            unserved = f" {_nobody_serves(snapshot)}" if snapshot.absent else ""
+            advice = (
+                "Use the TF_CONFIG that tfrig gives each node. A strategy waits until every task that is listed "
+                "answers, and localhost is another place on each node."
+            )
+            return position, f"The script replaced TF_CONFIG.{unserved}", advice
+    return None
+
+
+def _absent(snapshot: Snapshot, waiting: list[Position]) -> Cause | None:
+    if not (snapshot.absent and waiting):
+        return None
+    late = [position.node for position in snapshot.positions if position.task in snapshot.absent]
+    why = f" {listed(late)} never started its server, or has stopped it." if late else ""
+    advice = (
+        "Every task in TF_CONFIG must build the strategy or start a tf.distribute.Server, and keep it running. "
+        "See what holds that task up."
+    )
+    return waiting[0], f"{waiting[0].node} waits for a task that is not there. {_nobody_serves(snapshot)}{why}", advice
+
+
+def _left(scripts: list[Position], waiting: list[Position]) -> Cause:
+    """The causes that show in the stacks alone."""
+    others = [p for p in scripts if p not in waiting and not (p.main and p.main.activity == "serve")]
+    workers = [p for p in waiting if p.task and p.task.startswith("worker")]
+    if workers and (away := [p.node for p in others if p.task and p.task.startswith("worker")]):
+        return workers[0], f"{listed([p.node for p in workers])} waits for {listed(away)}.", _SAME_STEPS
+    if len({position.main for position in workers}) > 1:
+        return workers[0], "The workers wait for each other, in different calls.", _SAME_STEPS
+    if waiting:
+        advice = (
+            "A call into TensorFlow does not return. Look for an op in it that waits for what never comes: an empty "
+            "queue, an input pipeline, a task that is gone, or a collective op that the workers do not agree on."
+        )
+        return waiting[0], "", advice
+    running = [position for position in scripts if position.state == "running"]
+    for position in running:
+        if position.main and position.main.activity == "exit":
+            if threads := [stack.describe() for stack in position.threads[1:]]:
+                cause = f"{position.node} has reached its end, and cannot exit while a thread is {threads[0]}."
+                return position, cause, "End that thread, or start it with daemon=True."
+            advice = (
+                "Python or TensorFlow is stuck while shutting down. End the threads and processes that the script "
+                "started, and delete its iterators, or end with os._exit(0) once all is saved."
+            )
+            return position, f"{position.node} has reached its end, and cannot exit.", advice
+    first = next((p for p in running if p.main and p.main.activity != "serve"), (running or scripts)[0])
+    if first.state == "unknown":
+        return first, "", "Its stacks could not be read, so see its last output."
+    return first, "", "See what that line waits for, and whether anything in this run will ever provide it."

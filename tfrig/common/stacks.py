@@ -1,0 +1,127 @@
+"""Where a script's threads are: their Python stacks, folded onto the user's own lines."""
+
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+#: What a thread does at its innermost line of the user's, told from the library code that it is in.
+Activity = Literal[
+    "import", "mirror", "connect", "variables", "tracing", "step", "collective", "fetch", "input", "save", "serve",
+    "eager", "python", "generator", "callback", "poll", "queue", "wait", "exit",
+]  # fmt: skip
+
+#: Each completes "It is ...".
+DOING: dict[Activity, str] = {
+    "import": "importing",
+    "mirror": "waiting for the other workers to build the strategy",
+    "connect": "connecting to the other tasks",
+    "variables": "creating variables",
+    "tracing": "tracing a tf.function",
+    "step": "running a graph",
+    "collective": "in a collective op",
+    "fetch": "waiting for scheduled steps",
+    "input": "waiting for input",
+    "save": "saving or restoring",
+    "serve": "serving",
+    "eager": "in TensorFlow's or Keras's Python",
+    "python": "in Python",
+    "generator": "in a Python generator",
+    "callback": "in Python that TensorFlow calls",
+    "poll": "polling in a loop",
+    "queue": "waiting on a queue",
+    "wait": "waiting for a thread, a process or a lock",
+    "exit": "exiting",
+}
+#: In these a thread may be waiting for another task.
+NEEDS_OTHERS: frozenset[Activity] = frozenset(
+    {"mirror", "connect", "variables", "step", "collective", "fetch", "save", "eager"}
+)
+
+
+class Frame(NamedTuple):
+    where: str  # file.py:LINE, from the script's folder
+    function: str
+    source: str
+
+
+class Stack(NamedTuple):
+    """One thread, by the frames that are the user's, from the outermost."""
+
+    frames: tuple[Frame, ...]
+    activity: Activity
+    is_main: bool = True
+
+    @property
+    def line(self) -> Frame | None:
+        return self.frames[-1] if self.frames else None
+
+    @property
+    def where(self) -> str | None:
+        return self.frames[-1].where if self.frames else None
+
+    def describe(self) -> str:
+        return DOING[self.activity] + (f" at {self.where}" if self.frames else "")
+
+
+class Position(BaseModel):
+    """One node at one moment."""
+
+    node: str = ""
+    task: str | None = None  # as in TF_CONFIG, such as "worker 0"
+    state: Literal["running", "serving", "ended", "unknown"] = "unknown"
+    detail: str = ""  # how it failed, or why nothing is known
+    threads: list[Stack] = []  # the main one first
+    listening: list[int] = []  # its ports
+    own_tf_config: str | None = None  # what the script has put in place of the one that it was given
+
+    @property
+    def main(self) -> Stack | None:
+        """The thread that holds the script up: the main one, unless that only waits for another."""
+        first, *others = self.threads or [None]
+        if first and first.activity in ("wait", "exit"):
+            return next((other for other in others if other and other.activity in NEEDS_OTHERS), first)
+        return first
+
+    @property
+    def finished(self) -> bool:
+        return self.state == "ended" and not self.detail
+
+    def describe(self) -> str:
+        """It completes "The node is ..."."""
+        if self.state == "running" and self.main:
+            return self.main.describe()
+        if self.state == "ended":
+            return "done" if self.finished else f"gone ({self.detail})"
+        return self.detail or "serving" if self.state == "serving" else f"not seen ({self.detail})"
+
+
+class Snapshot(BaseModel):
+    """Every node at one moment."""
+
+    seconds: float
+    reason: Literal["hang", "timeout", "interrupt", "failure", "request"]
+    positions: list[Position]
+    still_seconds: float = 0  # since the last progress
+    #: Tasks of a script's TF_CONFIG that have no server, with their addresses.
+    absent: dict[str, str] = {}
+
+    def groups(self) -> list[list[Position]]:
+        """Nodes with equal stacks together."""
+        groups: dict[object, list[Position]] = {}
+        for position in self.positions:
+            groups.setdefault((position.state, position.detail, *position.threads), []).append(position)
+        return list(groups.values())
+
+    def describe(self, but: str | None = None) -> str:
+        """A sentence on where each copy of the script is."""
+        places: dict[str, list[str]] = {}
+        for position in self.positions:
+            if position.state != "serving" and position.node != but:
+                places.setdefault(position.describe(), []).append(position.node)
+        parts = [f"{listed(nodes)} {'was' if len(nodes) == 1 else 'were'} {place}" for place, nodes in places.items()]
+        return "; ".join(parts) + "." if parts else ""
+
+
+def listed(names: list[str], most: int = 4) -> str:
+    shown = names if len(names) <= most else [*names[: most - 1], f"{len(names) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

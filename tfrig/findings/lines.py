@@ -1,0 +1,222 @@
+"""Rules on a line of the user's that holds the steps up: input, Python between steps, and retracing."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from tfrig.common.stacks import Activity
+from tfrig.findings import thresholds as limits
+from tfrig.findings.inside import STEPPING, Line
+from tfrig.findings.span import Span
+from tfrig.findings.time_course import find_saw_tooth
+from tfrig.findings.view import Suspect, View, suspect
+
+_USERS: frozenset[Activity] = frozenset({"python", "poll", "callback", "generator"})
+_FASTER_PYTHON = (
+    "Prepare the data once beforehand, or load several batches at a time: map(..., num_parallel_calls=...) or "
+    "interleave, and then prefetch. Prefetching alone cannot help a source that is slower than the steps."
+)
+_FASTER_OPS = (
+    "Do that work once and cache() it, or make it cheaper. With more CPUs for each worker, map(..., "
+    "num_parallel_calls=tf.data.AUTOTUNE) and prefetch also help."
+)
+_RETRACING = {
+    "value": "Pass it as a tensor, as in tf.constant(value), or keep it in a tf.Variable.",
+    "shape": "Give the tf.function an input_signature with None for the sizes that vary, or pad to a few shapes.",
+    "object": "It is given a new Python object at each call. Pass tensors, or the same object every time.",
+    "new function": "It is a new tf.function at each call. Define it, or the model that holds it, outside the loop.",
+    "": "Pass tensors of fixed shapes, not Python values, and define the function outside the loop.",
+}
+
+
+def _quoted(line: Line) -> str:
+    return f"{line.frame.where} (`{line.frame.source}`)" if line.frame.source else line.frame.where
+
+
+def _drivers(run: View) -> list[str]:
+    """The copies of the script whose main thread holds the steps up while it does something else."""
+    inside, span, drivers = run.inside, run.training, []
+    for name in inside.scripts:
+        if name in run.nodes("ps") or inside.share(name, span, STEPPING, main=False).value >= limits.BOUND_SHARE:
+            continue  # other threads take the steps
+        if name in run.nodes("worker"):
+            drivers += [name] * (run.place == "workers" or inside.ran_ops(name))
+        elif not run.workers or fmean(_in_steps(run, worker) for worker in run.workers) < limits.WAITING:
+            drivers += [name] * (run.place != "all" or not any(inside.stepping_line(w, span) for w in run.workers))
+    return drivers
+
+
+def _in_steps(run: View, worker: str) -> float:
+    """The share of the time in which a worker had a step to run."""
+    traces = run.inside.traces(worker, run.training)
+    traced = sum(t.call_seconds for t in traces) / sum(t.seconds for t in traces) if traces else 0
+    load = run.load(worker, run.training)
+    return max(traced, load if load > 0 else 0, float(run.has_gpu(worker) and not traces))
+
+
+def input_bound(run: View) -> Iterator[Suspect]:
+    found = [*_streamed_input(run), *_traced_input(run), *_sampled_input(run)]
+    yield from sorted(found, key=lambda one: -one.cost_seconds)[:1]
+
+
+def _streamed_input(run: View) -> Iterator[Suspect]:
+    for name, time in run.timeline.worker_times.items():
+        total = time.compute_seconds + time.exchange_seconds
+        if time.input_seconds >= limits.BOUND_SHARE * total > 0:
+            evidence = f"Its steps waited {time.input_seconds:.1f} s of {total:.1f} s for build_dataset()'s batches."
+            share = time.input_seconds / total
+            yield suspect("input-bound", name, share, run.work, evidence, _FASTER_OPS, run.timeline.dataset_line)
+
+
+def _traced_input(run: View) -> Iterator[Suspect]:
+    """Steps that wait for a tf.data pipeline."""
+    inside, span = run.inside, run.training
+    for name in run.computers:
+        steps, callbacks = inside.steps(name, span), inside.share(name, span, {"callback"}, main=False)
+        waiting = inside.share(name, span, {"input"})
+        if steps and steps.input >= limits.BOUND_SHARE:
+            if steps.per_second * limits.MIN_WAIT_SECONDS > steps.input:
+                continue
+            share = steps.input
+        elif not steps and waiting.at_least >= limits.SAMPLED_SHARE:
+            share = waiting.value
+        elif not steps and callbacks.at_least > limits.WAITING and run.load(name, span) < limits.IDLE_RATIO:
+            share = callbacks.value  # each batch takes longer than a trace
+        else:
+            continue
+        evidence = f"It waited for its input {share:.0%} of the time"
+        evidence += f", and took {steps.per_second:.2g} steps a second." if steps and steps.per_second else "."
+        cause, where, advice = _slowest_in_pipeline(run, name)
+        yield suspect("input-bound", name, share, span, evidence + cause, advice, where)
+
+
+def _slowest_in_pipeline(run: View, name: str) -> tuple[str, str | None, str]:
+    inside, span = run.inside, run.training
+    for line in inside.lines(name, span, _USERS, main=False)[:1] or inside.lines(name, span, {"callback"})[:1]:
+        if line.share.value >= limits.LINE_SHARE:
+            cause = f" The pipeline was at {_quoted(line)} {line.share.value:.0%} of the time."
+            return cause, line.frame.where, _FASTER_PYTHON
+    traces = inside.traces(name, span)
+    seconds, costs = sum(trace.seconds for trace in traces), dict[tuple[str, str], float]()
+    for op in (op for trace in traces for op in trace.ops):
+        if (origin := inside.profile.origins.get(op.name)) and origin.in_pipeline:
+            costs[op.name, op.op] = costs.get((op.name, op.op), 0) + op.seconds
+    waits_at = next(
+        (inside.stepping_line(node, span) for node in [name, *inside.scripts] if node in inside.scripts), None
+    )
+    for (op_name, kind), cost in sorted(costs.items(), key=lambda item: -item[1])[:1]:
+        if cost >= limits.LINE_SHARE * seconds:
+            origin = inside.profile.origins[op_name]
+            at = f", at {origin.where} (`{origin.source}`)," if origin.where else ""
+            cause = f" The pipeline's op {kind}{at} ran {min(1, cost / seconds):.0%} of the time."
+            return cause, origin.where or waits_at, _FASTER_OPS
+    # The stages that hand on what another thread makes only wait for it.
+    stages = [s for t in traces for s in t.stages.items() if "Prefetch" not in s[0].rpartition("::")[2]]
+    slowest = max(stages, key=lambda stage: stage[1], default=None)
+    cause = f" Its slowest stage is {slowest[0].rpartition('::')[2]}." if slowest else ""
+    return cause, waits_at, _FASTER_OPS
+
+
+def _sampled_input(run: View) -> Iterator[Suspect]:
+    """A loop that takes its batches from a Python generator, or from a queue that a thread fills."""
+    inside, span = run.inside, run.training
+    for name in _drivers(run):
+        lines = inside.lines(name, span, {"generator", "queue"})
+        if lines and (share := _holds_up(run, name, {"generator", "queue"}, lines[0])):
+            line, evidence = lines[0], f"Its loop waited for the next batch {share:.0%} of the time"
+            if line.activity == "queue":
+                evidence += f", on a queue at {line.frame.where}"
+                fillers = inside.lines(name, span, _USERS, main=False)
+                line = fillers[0] if fillers and fillers[0].share.value >= limits.LINE_SHARE else line
+            evidence += "." if line.activity == "queue" else f". Making the batch takes its time at {_quoted(line)}."
+            yield suspect("input-bound", name, share, span, evidence, _FASTER_PYTHON, line.frame.where)
+
+
+def _holds_up(run: View, name: str, activities: set[Activity], hottest: Line) -> float:
+    """The share of a node's time that goes into these between its steps, if that is sure to be large. Else 0."""
+    inside, span = run.inside, run.training
+    share, steps = inside.share(name, span, activities), inside.steps(name, span)
+    if not steps and name not in run.workers:  # a session's calls show only on the workers
+        steps = max(filter(None, (inside.steps(w, span) for w in run.workers)), key=lambda s: s.in_call, default=None)
+    between = 1 - steps.in_call if steps else 0
+    is_sure = share.at_least >= limits.SAMPLED_SHARE or (between >= limits.BOUND_SHARE and share.at_least >= 0.2)
+    # A pause, such as for loading the test data, is no part of the steps.
+    fifths = {min(4, int(5 * (at - span.start) / span.seconds)) for at in hottest.times} if span.seconds else set()
+    return share.value if is_sure and len(fifths) >= 3 else 0
+
+
+def python_bound(run: View) -> Iterator[Suspect]:
+    found = [one for name in _drivers(run) for one in (*_own_python(run, name), *_library_python(run, name))]
+    yield from sorted(found, key=lambda one: -one.cost_seconds)[:1]
+
+
+def _steps_per_second(run: View) -> float:
+    traces = [trace for name in run.computers for trace in run.inside.traces(name, run.training)]
+    return sum(trace.steps for trace in traces) / sum(trace.seconds for trace in traces) if traces else 0
+
+
+def _own_python(run: View, name: str) -> Iterator[Suspect]:
+    inside, span = run.inside, run.training
+    activities: set[Activity] = {"python", "poll", "callback"}
+    lines = inside.lines(name, span, activities)
+    if not lines or not (share := _holds_up(run, name, activities, lines[0])):
+        return
+    tooth = find_saw_tooth(run, span)
+    if tooth and _steps_per_second(run) * tooth.period_seconds >= limits.STEPS_IN_A_WAVE:
+        return  # it is a serial phase
+    line = lines[0]
+    evidence = f"Between its steps it was in Python {share:.0%} of the time, and at {_quoted(line)} for "
+    evidence += f"{line.share.value * span.seconds:.1f} s of {span.seconds:.1f} s."
+    if run.place == "workers" and len(run.workers) > 1:
+        evidence += " Workers in step wait for each other."
+    advice = "Move that work into the tf.function or a tf.data pipeline, vectorise it, or do it less often."
+    if run.cpus(name, span) < share / 2:
+        evidence += " It used little CPU, so it sleeps or waits for a disk or the network."
+        advice = "Do that less often, or on a thread while the steps go on. If it loads data, prefetch that."
+    yield suspect("python-bound", name, share, span, evidence, advice, line.frame.where)
+
+
+def _library_python(run: View, name: str) -> Iterator[Suspect]:
+    """Ops that are run one at a time, or a call such as Keras's predict that does much to run one small step."""
+    inside, span = run.inside, run.training
+    lines, steps = inside.lines(name, span, {"eager"}), inside.steps(name, span)
+    if not (lines and steps) or run.has_gpu(name):
+        return
+    share = inside.share(name, span, {"eager"})
+    if (
+        share.at_least >= limits.SAMPLED_SHARE
+        and steps.compute < limits.LITTLE_COMPUTE
+        and steps.in_call < limits.WAITING
+        and steps.per_second * limits.MIN_OVERHEAD_SECONDS < share.value
+    ):
+        evidence = f"It was in TensorFlow's or Keras's Python {share.value:.0%} of the time, most of all at "
+        evidence += f"{_quoted(lines[0])}, and its ops computed for only {steps.compute:.0%}."
+        advice = (
+            "Put the whole step in one tf.function, and leave run_eagerly off. In a loop, call the model itself, and "
+            "not predict or fit."
+        )
+        yield suspect("python-bound", name, share.value, span, evidence, advice, lines[0].frame.where)
+
+
+def retracing(run: View) -> Iterator[Suspect]:
+    inside, found = run.inside, []
+    for entry in inside.profile.retraced:
+        times = [
+            line.times
+            for line in inside.lines(entry.node, run.whole, {"tracing"}, None)
+            if line.frame.where == entry.where
+        ]
+        if entry.traces < limits.MIN_TRACES or not times:
+            continue
+        ends = [*times[0], *(run.training if run.training.seconds else ())]
+        span = Span(min(ends), max(ends))
+        line = next(one for one in inside.lines(entry.node, span, {"tracing"}, None) if one.frame.where == entry.where)
+        # Each new graph is also optimised as it first runs, which the samples count as running it.
+        if line.share.at_least >= limits.MIN_COST_SHARE:
+            evidence = f"The tf.function {entry.function} was traced {entry.traces:,} times by {_quoted(line)}, which "
+            evidence += f"took {line.share.value * span.seconds:.1f} s of {span.seconds:.1f} s."
+            evidence += f" Its {entry.change}." if entry.change else ""
+            advice = _RETRACING[entry.cause]
+            found.append(
+                (entry.traces, suspect("retracing", entry.node, line.share.value, span, evidence, advice, entry.where))
+            )
+    yield from (one for _, one in sorted(found, key=lambda pair: (-pair[1].cost_seconds, -pair[0]))[:1])
