@@ -19,7 +19,6 @@ from tfrig_ps import nvml
 from tfrig_ps.child import Child, preload_tensorflow, thread_environment
 from tfrig_ps.output import HeldLines
 from tfrig_ps.profiling.inspector import Inspector
-from tfrig_ps.profiling.spy import allow_attaching
 from tfrig_ps.sampler import Sampler, own_cpus
 
 SAMPLE_SECONDS = 0.09  # leaves room for a late wake-up within ten samples a second
@@ -197,7 +196,7 @@ class Agent:
         fork = self._can_fork and not (launch.command or launch.environment or gpu)
         self._kills_at_launch = self._sampler.out_of_memory_kills()
         try:
-            child = Child(launch, self._port, environment, fork, self._output, inspector and allow_attaching())
+            child = Child(launch, self._port, environment, fork, self._output)
         except OSError:
             if inspector:
                 inspector.close()

@@ -25,6 +25,7 @@ PIPE_BYTES = 1 << 20
 KILL_SECONDS = 10
 #: Enough for sharded data and many peers. Far more would slow any program that closes every possible file.
 OPEN_FILES = 65_536
+_PR_SET_PTRACER = 0x59616D61
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -53,6 +54,23 @@ def preload_tensorflow() -> None:
     first.join()
 
 
+def _prepare_script() -> Callable[[], None] | None:
+    """What a script's new process calls before it becomes the script."""
+    if sys.platform != "linux":
+        return None
+    prctl, agent, has_one_cpu = ctypes.CDLL(None).prctl, os.getpid(), len(os.sched_getaffinity(0)) == 1
+
+    def prepare() -> None:
+        prctl(_PR_SET_PTRACER, agent, 0, 0, 0)  # Ubuntu lets our py-spy read a process only if that has named us
+        # To end an iterator, TensorFlow wakes its autotuning thread and only then marks it as cancelled. On one CPU
+        # that thread runs first and sleeps on, for up to a minute. Under this policy, waking seldom takes the CPU.
+        if has_one_cpu:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+    return prepare
+
+
 def thread_environment(allowed_cpus: float, min_inter_op_threads: int = SAFE_INTER_OP_THREADS) -> dict[str, str]:
     """Thread pools that follow the allowance. TensorFlow's own default overlooks a quota."""
     threads = math.ceil(allowed_cpus)
@@ -64,15 +82,7 @@ def thread_environment(allowed_cpus: float, min_inter_op_threads: int = SAFE_INT
 
 
 class Child:
-    def __init__(
-        self,
-        launch: Launch,
-        port: int,
-        environment: dict[str, str],
-        fork: bool,
-        output: HeldLines,
-        before_exec: Callable[[], object] | None = None,
-    ) -> None:
+    def __init__(self, launch: Launch, port: int, environment: dict[str, str], fork: bool, output: HeldLines) -> None:
         self._output = output
         self._unrelated = set(psutil.Process().children(recursive=True))  # such as the helper that forks servers
         reader, writer = multiprocessing.Pipe(duplex=False)
@@ -89,7 +99,7 @@ class Child:
                 stdout=writer.fileno(),
                 stderr=subprocess.STDOUT,
                 process_group=0,
-                preexec_fn=before_exec,
+                preexec_fn=_prepare_script() if launch.command else None,
             )
         self.pid = self._process.pid or 0
         writer.close()

@@ -9,10 +9,10 @@ with strategy.scope():
 
 
 def decode(number):
-    side = 2500 if SICK else 30
-    picture = tf.ones([side, side, 3]) * tf.cast(number, tf.float32)
-    small = tf.image.resize(picture, [1, WIDTH], "lanczos5", antialias=True)  # found here
-    return tf.tile(tf.sin(small[:, :, 0]), [ROWS, 1])
+    side = 2000 if SICK else 30
+    picture = tf.fill([side, side, 3], tf.cast(number, tf.float32))
+    small = tf.image.resize(picture, [side // 2, WIDTH], "lanczos5", antialias=True)  # found here
+    return tf.tile(tf.sin(small[:1, :, 0]), [ROWS, 1])
 
 
 data = iter(coordinator.create_per_worker_dataset(lambda: tf.data.Dataset.range(10**9).map(decode)))

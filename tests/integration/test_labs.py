@@ -35,14 +35,18 @@ def test_the_labs_are_listed_with_their_questions(user):
 @pytest.mark.measures_load
 def test_placement_shows_every_op_on_one_node_and_then_a_replica_on_each(user, quick_rig):
     codes, read = run_small("placement", user.runs)
-    alone, spread = read("master 0", "ops.json"), read("device setter", "ops.json")
-    assert alone[0] > 0 and alone[1:] == [0, 0] and len(set(spread)) == 1
+    alone, spread = (
+        {op["task"] for op in read(variant, "timeline.json")["ops"] if "MatMul" in op["op"]}
+        for variant in ("master 0", "device setter")
+    )
+    assert [name[-1] for name in alone] == ["1"] and sorted(name[-1] for name in spread) == ["1", "2", "3"]
     assert {"not-distributed", "idle-worker"} <= codes["master 0"]
     assert not {"not-distributed", "idle-worker"} & codes["device setter"]
 
 
 def test_variables_shows_ops_that_grow_with_the_count_and_then_do_not(user, quick_rig):
-    _, read = run_small("variables", user.runs)
+    codes, read = run_small("variables", user.runs)
+    assert codes["packed"] == set()
     separate, packed = ({row["variables"]: row["ops"] for row in read(v, "times.json")} for v in ("separate", "packed"))
     assert separate[100] - separate[25] >= 5 * 75
     assert packed[25] == packed[40_000] < separate[25]

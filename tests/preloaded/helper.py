@@ -18,6 +18,7 @@ from pathlib import Path
 from tfrig.common.cpuset import parse_cpus
 from tfrig.common.protocol import TENSORFLOW_ENVIRONMENT
 from tfrig.runtimes.local.supervisor import raise_loopback
+from tfrig_ps import inside
 
 
 def start_agent(number, port):
@@ -89,6 +90,7 @@ def chief(watch_connection):
     sys.stdout.reconfigure(write_through=True)
     sys.path.insert(0, str(Path(sys.argv[0]).parent))
     gc.enable()
+    inside.start()  # as sitecustomize does in a new Python
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

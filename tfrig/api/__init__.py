@@ -3,7 +3,7 @@
 from tfrig.api.cluster import Cluster, ClusterStatus
 from tfrig.api.doctor import Diagnosis, diagnose
 from tfrig.api.run import Run, exit_status, interrupt, updates
-from tfrig.api.saved import Comparison, CurrentRun, current_run, report
+from tfrig.api.saved import Comparison, CurrentRun, current_run, hot_spots, report
 from tfrig.findings import RULES
 from tfrig.host.checks import check_system
 from tfrig.plan.script import parse_variable
@@ -11,6 +11,6 @@ from tfrig.runtimes.spec.server import serve
 
 __all__ = [
     "RULES", "Cluster", "ClusterStatus", "Comparison", "CurrentRun", "Diagnosis", "Run",
-    "check_system", "current_run", "diagnose", "exit_status", "interrupt", "parse_variable", "report", "serve",
-    "updates",
+    "check_system", "current_run", "diagnose", "exit_status", "hot_spots", "interrupt", "parse_variable", "report",
+    "serve", "updates",
 ]  # fmt: skip

@@ -10,9 +10,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from tfrig.api.run import Run
+from tfrig.api.stacks import read_stacks
 from tfrig.common.job import Job
 from tfrig.common.record import Result
 from tfrig.common.spec import as_strings
+from tfrig.common.stacks import Snapshot
 from tfrig.host.checks import check_system
 from tfrig.host.console import say
 from tfrig.host.paths import StrPath, given, require_utf8
@@ -87,6 +89,14 @@ class Cluster:
     def fault(self, kind: str, node: str) -> str:
         """As ``tfrig fault``: kill, pause, disconnect, slow or clear. Returns what was done. Needs Docker."""
         return self._runtime().fault(kind, node)
+
+    def stacks(self) -> Snapshot:
+        """What ``tfrig stacks --json`` prints, as attributes: where each node of the run that is going on is."""
+        return read_stacks(self._project)
+
+    def shell(self, node: str | None = None, *command: str) -> int:
+        """As ``tfrig shell``, on this process's standard streams. Returns the exit status. Needs Docker."""
+        return self._runtime().shell(node, command)
 
     def train(
         self,

@@ -16,7 +16,7 @@ from tfrig.common.job import Job, Live, Message
 from tfrig.common.record import Result
 from tfrig.host.console import say, show
 from tfrig.report.summary import node_table
-from tfrig.runs.explain import explain, write_report
+from tfrig.runs.explain import explain, write_report, write_trace
 from tfrig.runs.folders import mark_latest
 from tfrig.runtimes.trainer import Trainer
 
@@ -40,6 +40,7 @@ class Run:
         self._ended = threading.Event()
         folder.log(job.nodes.trainer_name).touch()
         folder.notes.touch()
+        folder.stacks_request.touch()
         write_json(folder.job, job)
         self._trainer = start_trainer()
         self._held = held.pop_all()
@@ -146,6 +147,7 @@ class Run:
         explained = explain(self._folder, result)
         write_json(self._folder.result, result, indent=2)
         write_report(self._folder.report, [explained])
+        write_trace(self._folder.trace, explained)
 
 
 def updates(run: Run) -> Iterator[Live]:

@@ -11,7 +11,8 @@ from tfrig.common.job import Live
 from tfrig.common.record import Result
 from tfrig.host.paths import escape_bytes, given
 from tfrig.host.project import Project
-from tfrig.runs.explain import explain, write_report
+from tfrig.report.profile import hot_spots_text
+from tfrig.runs.explain import explain, write_report, write_trace
 from tfrig.runs.folders import find_run
 
 
@@ -34,7 +35,15 @@ def report(runs: Path, names: Sequence[str]) -> Comparison:
     explained = [explain(folder) for folder in folders]
     page = second[0].path / f"report-beside-{first.path.name}.html" if second else first.report
     write_report(page, explained)
+    if not second:
+        write_trace(first.trace, explained[0])
     return Comparison(runs=[result for result, _ in explained], report=escape_bytes(str(page)))
+
+
+def hot_spots(runs: Path, name: str | Path) -> str:
+    """For a script with no finding, the lines and ops that its time went into. Otherwise nothing."""
+    result, timeline = explain(find_run(runs, name))
+    return "" if result.findings else hot_spots_text(result, timeline)
 
 
 def current_run(project: str) -> CurrentRun | None:

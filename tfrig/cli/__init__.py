@@ -9,7 +9,7 @@ import typer
 
 from tfrig import __version__
 from tfrig.api import check_system
-from tfrig.cli import cluster_commands, run_commands, study_commands, view_commands
+from tfrig.cli import cluster_commands, inside_commands, run_commands, study_commands, view_commands
 from tfrig.cli.options import File, ProjectName
 from tfrig.common.errors import TfrigError
 from tfrig.common.streams import forgive_output_errors
@@ -22,6 +22,8 @@ COMMANDS = (
     run_commands.run,
     view_commands.report,
     view_commands.top,
+    inside_commands.stacks,
+    inside_commands.shell,
     cluster_commands.status,
     cluster_commands.logs,
     cluster_commands.down,

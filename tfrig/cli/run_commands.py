@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from tfrig.api import RULES, Cluster, Run, exit_status, interrupt, parse_variable, updates
+from tfrig.api import RULES, Cluster, Run, exit_status, hot_spots, interrupt, parse_variable, updates
 from tfrig.cli.options import Cpus, File, Gpus, Json, ProjectName, Ps, Workers, json_output
 from tfrig.cli.progress import show_progress
 from tfrig.common.errors import InputError
@@ -126,7 +126,8 @@ def _follow(run: Run, with_bar: bool) -> Result:
     result, folder = run.wait(0), RunFolder(run.folder)
     if result.train_seconds or not result.error:
         what = "The run and its report.html are" if folder.report.exists() else "What could be saved of the run is"
-        print(f"\n{summary(result)}\n{what} in {os.path.relpath(run.folder)}.", flush=True)
+        spots = hot_spots(run.folder.parent, run.folder) if folder.report.exists() and result.status != "failed" else ""
+        print(f"\n{summary(result)}\n{spots}{what} in {os.path.relpath(run.folder)}.", flush=True)
     if result.error:
         say(result.error)
     saved = max((int(path.stem) for path in folder.checkpoints.glob("[0-9]*.npz")), default=None)

@@ -71,7 +71,7 @@ class RunFolder:
 
     @property
     def stacks_request(self) -> Path:
-        """`tfrig stacks` puts a new word in it, and the trainer answers with that word in ``stacks``."""
+        """`tfrig stacks` adds a new word to it, and waits for an answer in ``stacks`` that has that word."""
         return self.work / "stacks-request"
 
     @property

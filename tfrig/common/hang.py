@@ -7,6 +7,10 @@ _SAME_STEPS = (
     "Every worker must take the same steps and run the same collective ops in the same order. Give them an equal "
     "number of batches, and call save, evaluate and reduce on all or on none."
 )
+_AUTOTUNE = (
+    " On a node with one CPU, TensorFlow can also take up to a minute to end a tf.data iterator. Then the script goes "
+    "on by itself, and tf.data.Options().autotune.enabled = False prevents it."
+)
 
 
 def explain_hang(snapshot: Snapshot) -> Finding:
@@ -14,6 +18,8 @@ def explain_hang(snapshot: Snapshot) -> Finding:
     waiting = [p for p in scripts if p.main and p.main.activity in NEEDS_OTHERS]
     first, cause, advice = _replaced(snapshot, waiting) or _absent(snapshot, waiting) or _left(scripts, waiting)
     evidence = f"No progress for {snapshot.still_seconds:.0f} s. {cause} {snapshot.describe()}".replace("  ", " ")
+    if any(p.main and p.main.activity in ("eager", "exit") and len(p.threads) == 1 for p in scripts):
+        advice += _AUTOTUNE
     where = next((stack.where for stack in [first.main, *first.threads] if stack and stack.where), None)
     return Finding(code="hang", node=first.node, evidence=evidence.strip(), advice=advice, where=where)
 

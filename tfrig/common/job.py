@@ -110,7 +110,7 @@ class Live(BaseModel):
 
 
 class StacksAnswer(BaseModel):
-    request: str
+    requests: str  # all that had been made when the nodes were asked
     snapshot: Snapshot
 
 

@@ -64,12 +64,12 @@ class OpTrace(BaseModel):
     start: float
     seconds: float
     steps: int = 0  # calls of a tf.function, and runs of a session's graph
-    step_seconds: float = 0  # their lengths added up, which is more than call_seconds where they overlap
+    step_seconds: float = 0  # their lengths added up
+    stepping_seconds: float = 0  # the seconds in which any was under way
     #: Seconds in which at least one such thing went on. A call is a step or an eager op.
     call_seconds: float = 0
     compute_seconds: float = 0
     input_seconds: float = 0
-    collective_seconds: float = 0
     #: From the first call's start to the last one's end, which is what those seconds are a part of.
     covered_seconds: float = 0
     busy: list[Interval] = []  # when it computed, since the trace's start

@@ -1,6 +1,7 @@
 """Where a script's threads are: their Python stacks, folded onto the user's own lines."""
 
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -38,22 +39,20 @@ NEEDS_OTHERS: frozenset[Activity] = frozenset(
 )
 
 
-class Frame(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Frame:
     where: str  # file.py:LINE, from the script's folder
     function: str
     source: str
 
 
-class Stack(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Stack:
     """One thread, by the frames that are the user's, from the outermost."""
 
     frames: tuple[Frame, ...]
     activity: Activity
     is_main: bool = True
-
-    @property
-    def line(self) -> Frame | None:
-        return self.frames[-1] if self.frames else None
 
     @property
     def where(self) -> str | None:
@@ -77,10 +76,9 @@ class Position(BaseModel):
     @property
     def main(self) -> Stack | None:
         """The thread that holds the script up: the main one, unless that only waits for another."""
-        first, *others = self.threads or [None]
-        if first and first.activity in ("wait", "exit"):
-            return next((other for other in others if other and other.activity in NEEDS_OTHERS), first)
-        return first
+        if self.threads and self.threads[0].activity in ("wait", "exit"):
+            return next((thread for thread in self.threads if thread.activity in NEEDS_OTHERS), self.threads[0])
+        return next(iter(self.threads), None)
 
     @property
     def finished(self) -> bool:

@@ -34,12 +34,13 @@ _HOLD_UPS = {"input-bound", "python-bound", "retracing", "workers-take-turns", "
 #: A symptom is left out when one of its causes was found.
 EXPLAINED_BY = {
     "exchange-bound": {"ps-bottleneck", "serial-phase", "straggler", *_HOLD_UPS},
-    "serial-phase": {"straggler", "ps-bottleneck", *_HOLD_UPS},
+    "serial-phase": {"not-distributed", "straggler", "ps-bottleneck", *_HOLD_UPS},
     "straggler": {"not-distributed", *_HOLD_UPS},
     "not-distributed": {"workers-take-turns"},
     "idle-worker": {"hang", "python-bound", "workers-take-turns"},
     "ps-bottleneck": {"large-transfer"},
-    "ps-imbalance": {"large-transfer"},
+    "ps-imbalance": _HOLD_UPS,
+    "workers-take-turns": {"large-transfer"},
     "python-bound": {"input-bound", "retracing"},
     "memory-growth": {"retracing"},
     "slow-start": {"hang"},

@@ -51,7 +51,7 @@ class Steps(NamedTuple):
     in_call: float
     compute: float
     input: float
-    collective: float
+    stepping: float
     at_once: float  # how many steps it had under way, while it had any
 
 
@@ -158,8 +158,8 @@ class Inside:
             in_call / seconds,
             sum(trace.compute_seconds for trace in traces) / seconds,
             min(1, sum(trace.input_seconds for trace in traces) / seconds),
-            sum(trace.collective_seconds for trace in traces) / seconds,
-            sum(trace.step_seconds for trace in traces) / in_call,
+            (stepping := sum(trace.stepping_seconds for trace in traces)) / seconds,
+            sum(trace.step_seconds for trace in traces) / stepping if stepping else 0,
         )
 
     def flows(self, span: Span) -> list[Flow]:

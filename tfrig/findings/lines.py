@@ -1,5 +1,6 @@
 """Rules on a line of the user's that holds the steps up: input, Python between steps, and retracing."""
 
+from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -77,6 +78,11 @@ def _traced_input(run: View) -> Iterator[Suspect]:
             if steps.per_second * limits.MIN_WAIT_SECONDS > steps.input:
                 continue
             share = steps.input
+        elif steps and (busy := sum(_pipeline_ops(run, name).values())) >= limits.BOUND_SHARE and _is_full(run, name):
+            evidence = f"Its input pipeline took {min(1, busy):.0%} of its CPU time, which the steps then lacked."
+            cause, where, advice = _slowest_in_pipeline(run, name)
+            yield suspect("input-bound", name, busy, span, evidence + cause, advice, where)
+            continue
         elif not steps and waiting.at_least >= limits.SAMPLED_SHARE:
             share = waiting.value
         elif not steps and callbacks.at_least > limits.WAITING and run.load(name, span) < limits.IDLE_RATIO:
@@ -89,26 +95,36 @@ def _traced_input(run: View) -> Iterator[Suspect]:
         yield suspect("input-bound", name, share, span, evidence + cause, advice, where)
 
 
+def _is_full(run: View, name: str) -> bool:
+    return run.load(name, run.training) + max(0, run.rate(name, "queued_seconds", run.training)) >= limits.SATURATED
+
+
+def _pipeline_ops(run: View, name: str) -> Counter[str]:
+    """The shares of a node's time in which it computed that went to each line of its input pipeline."""
+    traces, seconds = run.inside.traces(name, run.training), Counter[str]()
+    ops = [op for trace in traces for op in trace.ops if op.op != "_Send" and not op.op.startswith(("Coll", "Iter"))]
+    computing = sum(trace.compute_seconds for trace in traces) / (sum(t.covered_seconds for t in traces) or 1)
+    total = sum(op.seconds for op in ops) or 1
+    for op in ops:
+        if (origin := run.inside.profile.origins.get(op.name)) and origin.in_pipeline:
+            seconds.update({origin.where or "": computing * op.seconds / total})
+    return seconds
+
+
 def _slowest_in_pipeline(run: View, name: str) -> tuple[str, str | None, str]:
     inside, span = run.inside, run.training
     for line in inside.lines(name, span, _USERS, main=False)[:1] or inside.lines(name, span, {"callback"})[:1]:
         if line.share.value >= limits.LINE_SHARE:
             cause = f" The pipeline was at {_quoted(line)} {line.share.value:.0%} of the time."
             return cause, line.frame.where, _FASTER_PYTHON
-    traces = inside.traces(name, span)
-    seconds, costs = sum(trace.seconds for trace in traces), dict[tuple[str, str], float]()
-    for op in (op for trace in traces for op in trace.ops):
-        if (origin := inside.profile.origins.get(op.name)) and origin.in_pipeline:
-            costs[op.name, op.op] = costs.get((op.name, op.op), 0) + op.seconds
     waits_at = next(
         (inside.stepping_line(node, span) for node in [name, *inside.scripts] if node in inside.scripts), None
     )
-    for (op_name, kind), cost in sorted(costs.items(), key=lambda item: -item[1])[:1]:
-        if cost >= limits.LINE_SHARE * seconds:
-            origin = inside.profile.origins[op_name]
-            at = f", at {origin.where} (`{origin.source}`)," if origin.where else ""
-            cause = f" The pipeline's op {kind}{at} ran {min(1, cost / seconds):.0%} of the time."
-            return cause, origin.where or waits_at, _FASTER_OPS
+    for where, share in _pipeline_ops(run, name).most_common(1):
+        if share >= limits.LINE_SHARE / 2 and where:
+            source = next(origin.source for origin in inside.profile.origins.values() if origin.where == where)
+            return f" The pipeline's costliest ops are those of {where} (`{source}`).", where, _FASTER_OPS
+    traces = inside.traces(name, span)
     # The stages that hand on what another thread makes only wait for it.
     stages = [s for t in traces for s in t.stages.items() if "Prefetch" not in s[0].rpartition("::")[2]]
     slowest = max(stages, key=lambda stage: stage[1], default=None)

@@ -16,7 +16,8 @@ def hang(run: View) -> Iterator[Suspect]:
 def not_learning(run: View) -> Iterator[Suspect]:
     if loss := run.timeline.profile.bad_loss:
         was = "" if loss.first_value is None else f" It had started at {loss.first_value:.4g}."
-        evidence = f"Its loss went wrong {loss.seconds - run.whole.start:.0f} s into the script, and stayed so: `{loss.line}`.{was}"
+        seconds = loss.seconds - run.whole.start
+        evidence = f"Its loss went wrong {seconds:.0f} s into the script, and stayed so: `{loss.line}`.{was}"
         if loss.first_value is None:
             advice = "It was never finite. Look for NaN in the data, and for a log, a root or a division in the loss."
         else:

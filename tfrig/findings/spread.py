@@ -123,7 +123,7 @@ def workers_take_turns(run: View) -> Iterator[Suspect]:
         steps, waits = inside.steps(chief, span), inside.lines(chief, span, {"fetch"})
         if waits and steps and steps.per_second:  # a coordinator, whose own trace shows every step that is out
             waiting = inside.share(chief, span, {"fetch"})
-            if steps.at_once < limits.ONE_AT_A_TIME and min(steps.in_call, waiting.value) >= limits.BOUND_SHARE:
+            if steps.at_once < limits.ONE_AT_A_TIME and min(steps.stepping, waiting.value) >= limits.BOUND_SHARE:
                 evidence = (
                     f"It waits for each step at {waits[0].frame.where} (`{waits[0].frame.source}`) before it schedules "
                     f"the next, so only one of the {len(run.workers)} workers works at a time."

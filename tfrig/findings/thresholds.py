@@ -57,7 +57,7 @@ VARIABLES_SECONDS = 2.0
 
 #: memory-growth: allocators and caches settle within this much, and not in every quarter of the time.
 MIN_GROWTH_BYTES = 64 << 20
-#: Copies of the largest tensor that may be in flight or cached, and the time that first steps take to build their graphs.
+#: Copies of the largest tensor that may be in flight or cached, and the time that the first steps take.
 COPIES_KEPT = 12
 WARM_UP_SECONDS = 2.0
 

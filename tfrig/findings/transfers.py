@@ -103,7 +103,7 @@ def traced_exchange(run: View) -> Iterator[Suspect]:
     if min(waiting.values()) >= limits.EXCHANGE_SHARE and per_second and rate / per_second >= limits.MIN_STEP_BYTES:
         worst = max(waiting, key=waiting.__getitem__)
         evidence = (
-            f"A worker's step takes {1000 * len(steps) / per_second:.3g} ms and moves {format_bytes(rate / per_second)}. "
+            f"A step takes {1000 * len(steps) / per_second:.0f} ms and moves {format_bytes(rate / per_second)}. "
             f"The workers spent {fmean(waiting.values()):.0%} of their time on exchange, and none computed over "
             f"{compute:.0%} of it."
         )

@@ -6,9 +6,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tfrig.common.record import Result
+from tfrig.common.record import Result, name_order
 from tfrig.common.timeline import Timeline
-from tfrig.report import rows, summary
+from tfrig.findings.view import View
+from tfrig.report import profile, rows, summary
 from tfrig.report.charts import RUN_COLOURS, Lane, lanes_chart, lines_chart
 from tfrig.report.lanes import byte_lanes, cpu_lanes, gpu_lanes
 from tfrig.report.series import thin
@@ -35,6 +36,7 @@ def render(runs: Runs, titles: Sequence[str]) -> str:
             "servers": rows.ps_rows(result),
             "weights": rows.weight_rows(timeline),
             "ops": rows.op_rows(timeline),
+            **_inside(View(result, timeline)),
             "events": result.events[:EVENTS_SHOWN],
             **_node_charts(result, timeline, runs, CHART_WIDTHS[columns]),
         }
@@ -54,6 +56,19 @@ def render(runs: Runs, titles: Sequence[str]) -> str:
         settings=rows.setting_rows([result for result, _ in runs]),
         node_header=summary.NODE_HEADER,
     )
+
+
+def _inside(run: View) -> dict[str, Any]:
+    routes, snapshots = profile.routes(run), run.timeline.profile.snapshots
+    return {
+        "lines": profile.hot_lines(run),
+        "flames": profile.flame_graphs(run),
+        "routes": routes,
+        "senders": sorted({route.source for route in routes}, key=name_order),
+        "receivers": sorted({route.target for route in routes}, key=name_order),
+        "traced_seconds": run.timeline.profile.traced_seconds,
+        "stacks": [(one.reason, one.seconds, summary.stacks_text(one)) for one in snapshots[-2:]],
+    }
 
 
 def _node_charts(result: Result, timeline: Timeline, runs: Runs, width: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The rows of the report's tables, as text and bar lengths. No table grows with the length of a run."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -104,16 +105,24 @@ def weight_rows(timeline: Timeline) -> list[tuple[str, str, list[str]]]:
 
 
 def op_rows(timeline: Timeline) -> list[tuple[str, str, str, list[tuple[str, str]]]]:
-    """Each task with its number of ops, their time, and the costliest kinds."""
+    """Each task and device with its number of ops, their time, and the costliest, with their lines where known."""
     tasks: dict[str, list[OpCost]] = {}
     for cost in sorted(timeline.ops, key=lambda cost: -cost.seconds):
-        tasks.setdefault(cost.task, []).append(cost)
+        tasks.setdefault(" ".join(filter(None, [cost.task, cost.device])), []).append(cost)
+
+    def costliest(costs: list[OpCost]) -> list[tuple[str, str]]:
+        seconds: Counter[str] = Counter()
+        for cost in costs:
+            origin = timeline.profile.origins.get(cost.name or "")
+            seconds.update({cost.op + (f" at {origin.where}" if origin and origin.where else ""): cost.seconds})
+        return [(label, format_seconds(time)) for label, time in seconds.most_common(OPS_SHOWN)]
+
     return [
         (
             task,
             format_number(sum(cost.count for cost in costs)),
             format_seconds(sum(cost.seconds for cost in costs)),
-            [(cost.op, format_seconds(cost.seconds)) for cost in costs[:OPS_SHOWN]],
+            costliest(costs),
         )
         for task, costs in sorted(tasks.items(), key=lambda item: name_order(item[0]))
     ]

@@ -1,14 +1,21 @@
 """Results as text."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from tfrig.common.cpuset import format_cpus
 from tfrig.common.record import Result
+from tfrig.common.stacks import Snapshot
 from tfrig.host.text import UNKNOWN, format_bytes, format_number, table
 
-_INDENTED: dict[str, Any] = {"initial_indent": "  ", "subsequent_indent": "  ", "break_on_hyphens": False}
+_INDENTED: dict[str, Any] = {
+    "initial_indent": "  ",
+    "subsequent_indent": "  ",
+    "break_on_hyphens": False,
+    "break_long_words": False,
+}
 
 
 NODE_HEADER = ("node", "CPUs", "CPU s", "examples", "share", "holds", "in", "out")
@@ -61,6 +68,18 @@ def findings_text(result: Result) -> str:
         at = f" at {finding.where}" if finding.where else ""
         blocks.append("\n".join([f"{finding.code} on {finding.node}{at}", *sentences]))
     return "\n".join(blocks) or "No findings."
+
+
+def stacks_text(snapshot: Snapshot) -> str:
+    """As in a traceback, the innermost line comes last."""
+    lines = []
+    for first, *others in snapshot.groups():
+        lines.append(f"{', '.join(p.node for p in [first, *others])}: {first.describe()}")
+        for number, (thread, count) in enumerate(Counter(first.threads).items()):
+            if number:
+                lines.append(f"  {'another thread' if count == 1 else f'{count} other threads'}: {thread.describe()}")
+            lines += [f"    {frame.where} in {frame.function}: {frame.source}" for frame in thread.frames]
+    return "\n".join(lines)
 
 
 def summary(result: Result) -> str:

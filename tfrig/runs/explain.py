@@ -1,5 +1,6 @@
 """From a run's saved measurements to its findings and its report. No cluster is needed."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tfrig.common.record import Result
 from tfrig.common.timeline import Timeline
 from tfrig.findings import find
 from tfrig.report import render_report
+from tfrig.report.trace import chrome_trace
 from tfrig.runs.folders import read_document
 
 Explained = tuple[Result, Timeline]
@@ -25,3 +27,8 @@ def write_report(path: Path, runs: Sequence[Explained], titles: Sequence[str] | 
     page = render_report(runs, titles)
     with replacing(path) as file:
         file.write(page.encode(errors="replace"))
+
+
+def write_trace(path: Path, run: Explained) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(chrome_trace(*run), separators=(",", ":")).encode())

@@ -1,7 +1,7 @@
 """What a runtime owns: everything that depends on where the nodes live."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pydantic import BaseModel
@@ -66,6 +66,10 @@ class Runtime(ABC):
 
     def fault(self, kind: str, node: str) -> str:
         """Returns a sentence that says what was done, and adds it to the events of a run that is going on."""
+        raise self._no_lasting_nodes()
+
+    def shell(self, node: str | None, command: Sequence[str]) -> int:
+        """Runs it, or a shell, in the surroundings of any run that is going on. Returns its exit status."""
         raise self._no_lasting_nodes()
 
     def _no_lasting_nodes(self) -> TfrigError:

@@ -1,7 +1,8 @@
 """Running a guided experiment from examples/labs.
 
 Each is a script with a function ``experiment(lab)``. It yields a name and a Run for each variant, prints what
-there is to see, and asserts that the symptom and the cure showed. It may return "skipped".
+there is to see, and asserts that the symptom and the cure showed. What rests on a timing, it only expects.
+It may return "skipped".
 """
 
 import ast
@@ -44,6 +45,13 @@ class Lab(Study):
 
     cluster: Callable[..., Cluster]  # takes workers, ps and gpus
     small: bool  # whether to run at the size that the tests use
+    notes: list[str]
+
+    def expect(self, as_usual: bool, otherwise: str) -> None:
+        """For what a busy or unusual machine can change. It is said, and fails nothing."""
+        if not as_usual:
+            self.notes.append(otherwise)
+            print(f"Note: {otherwise}. That rests on timings, so other work on this machine may be the cause.")
 
 
 class Variant(BaseModel):
@@ -56,6 +64,7 @@ class LabResult(BaseModel):
     error: str | None = None
     dataset: str | None = None
     variants: list[Variant] = []
+    notes: list[str] = []  # timings that were not as usual
     report: str | None = None
 
 
@@ -73,7 +82,7 @@ def run_lab(name: str, runs: Path, *, small: bool = False) -> LabResult:
         if not script.get("STARTS_SERVERS") or not _must_move_to_namespace(lab):
             say(f"The experiment is {LABS / name / 'experiment.py'}.")
             with Scratch("lab", lab.folder) as scratch:
-                lab.cluster, lab.small = scratch.cluster, small
+                lab.cluster, lab.small, lab.notes = scratch.cluster, small, []
                 return _conduct(script["experiment"], lab)
     return os.execvpe(UNSHARE[0], [*UNSHARE, sys.executable, *sys.orig_argv[1:]], os.environ | {_IN_NAMESPACE: "1"})
 
@@ -110,6 +119,7 @@ def _conduct(experiment: Callable[[Lab], Generator[tuple[str, Run], None, str | 
             no_figures = isinstance(error, FileNotFoundError) and outcome.variants
             cause = f"the script of {outcome.variants[-1].name!r} left no figures" if no_figures else error
             outcome.status, outcome.error = "failed", f"The experiment did not show what it should: {cause}"
+    outcome.notes = lab.notes
     if explained:
         outcome.report = str(lab.folder / "report.html")
         write_report(Path(outcome.report), explained, [variant.name for variant in outcome.variants])

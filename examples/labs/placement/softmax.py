@@ -5,7 +5,6 @@ import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -33,19 +32,12 @@ def build(master):
 
 
 def client(session, replica):
-    """Train for five seconds, and return how many ops of one step each worker ran."""
+    """Train for five seconds."""
     x, y, step = replica
     until = time.monotonic() + 5
     while time.monotonic() < until:
         batch = np.random.randint(len(images), size=100)
-        session.run(step, feeds := {x: images[batch], y: labels[batch]})
-    metadata, counts = tf.RunMetadata(), np.zeros(len(workers), int)
-    session.run(step, feeds, tf.RunOptions(output_partition_graphs=True), metadata)
-    for node in (node for graph in metadata.partition_graphs for node in graph.node):
-        device = tf.DeviceSpec.from_string(node.device)
-        if device.job != "ps" and node.op not in ("_Send", "_Recv", "Const", "NoOp", "Identity"):  # mere relaying
-            counts[device.task] += 1
-    return counts
+        session.run(step, {x: images[batch], y: labels[batch]})
 
 
 replicas = [build(master) for master in flags.masters]
@@ -57,5 +49,4 @@ if flags.send_cluster:
 sessions = [tf.Session(f"grpc://{workers[master]}", config=config) for master in flags.masters]
 sessions[0].run(initialise)
 with ThreadPoolExecutor() as pool:
-    ops = sum(pool.map(client, sessions, replicas))
-Path(os.environ["TFRIG_RUN_DIR"], "ops.json").write_text(json.dumps(ops.tolist()))
+    list(pool.map(client, sessions, replicas))

@@ -24,17 +24,23 @@ def show(run):
     return measured
 
 
+def reviewing_threads(run):
+    return set(json.loads((run.folder / "measured.json").read_text())["review_threads"])
+
+
 def experiment(lab):
     def train(cluster, on):
         return cluster.run(SCRIPT, str(lab.mnist), "6" if lab.small else "10", on=on, volumes=[f"{lab.mnist}:ro"])
 
     yield "one process", (run := train(lab.cluster(), "single"))
     waves = show(run)
-    assert "serial-phase" in [finding.code for finding in run.wait().findings], "no saw-tooth was found"
+    assert reviewing_threads(run) == {"main"}, "the reviews should hold up the training loop"
+    lab.expect("serial-phase" in [finding.code for finding in run.wait().findings], "no saw-tooth was found")
 
     yield "pinned replicas", (run := train(lab.cluster(workers=min(waves["cores"], MAX_REPLICAS)), "chief"))
     steady = show(run)
     assert (steady["examples"], steady["reviews"]) == (waves["examples"], waves["reviews"]), "the work differs"
-    assert "serial-phase" not in [finding.code for finding in run.wait().findings], "the saw-tooth is still there"
-    assert lab.small or steady["use"] >= 0.9, f"the cores were only {steady['use']:.0%} used"
-    assert lab.small or steady["rate"] > waves["rate"], "the replicas were no faster"
+    assert reviewing_threads(run) == {"other"}, "the reviews should go on beside the training loop"
+    lab.expect("serial-phase" not in [finding.code for finding in run.wait().findings], "a saw-tooth is still there")
+    lab.expect(lab.small or steady["use"] >= 0.9, f"the cores were only {steady['use']:.0%} used")
+    lab.expect(lab.small or steady["rate"] > waves["rate"], "the replicas were no faster")

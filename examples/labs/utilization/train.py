@@ -11,6 +11,7 @@ STARTED = time.monotonic()  # before the imports, so that our times can be laid 
 import json
 import os
 import sys
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +23,7 @@ import tensorflow as tf
 CALLS_PER_EPOCH, REVIEWS_PER_EPOCH = 20, 4
 data, epochs = np.load(sys.argv[1]), int(sys.argv[2])
 images, labels = data["x_train"][:4000, :, :, None], data["y_train"][:4000]
+review_threads = set()
 strategy, coordinator = tf.distribute.get_strategy(), None
 if "TF_CONFIG" in os.environ:
     strategy = tf.distribute.ParameterServerStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())
@@ -40,6 +42,7 @@ def train():
 
 def review():
     """The serial work: has the generator learnt training images by heart? One thread compares each with all."""
+    review_threads.add("main" if threading.current_thread() is threading.main_thread() else "other")
     fakes = 255 * gan.generate([variable.numpy() for variable in variables], 128).numpy()
     return min(np.abs(part - fake).sum(axis=(1, 2, 3)).min() for fake in fakes for part in np.split(images, 4))
 
@@ -90,6 +93,7 @@ measured = {
     "epochs": epochs,
     "examples": int(examples),
     "reviews": len(reviews),
+    "review_threads": sorted(review_threads),
     "accuracy": float(np.mean(scores.numpy().argmax(1) == data["y_test"][:1000])),
     "ops": [] if coordinator else costliest_ops(),
 }

@@ -28,20 +28,20 @@ def experiment(lab):
 
     yield "separate", (run := cluster.run(HERE / "create.py", "separate", *sides))
     separate = show(run)
-    assert lab.small or "variable creation" in slow_start(run), "the slow start was not found"
+    lab.expect(lab.small or "variable creation" in slow_start(run), "the slow start was not found")
 
     if not lab.small:
         yield "a late node", (run := cluster.run(HERE / "late_node.py", on="all"))
         assert run.wait().status == "finished", "the script failed"
-        assert "A late node" in slow_start(run), "the late node was not told apart"
+        lab.expect("A late node" in slow_start(run), "the late node was not told apart")
 
     yield "packed", (run := cluster.run(HERE / "create.py", "packed", *sides, "200"))
     packed, most = show(run), max(separate)
     assert len({row["ops"] for row in packed.values()}) == 1, "the packed graph should not grow with the count"
     gain = separate[most]["seconds"] / packed[most]["seconds"]
     print(f"\nPacked, {most:,} variables are ready {gain:.0f} times sooner.")
-    assert lab.small or gain >= 50, f"packing was only {gain:.0f} times as fast"
-    assert lab.small or packed[40_000]["seconds"] < 2, "40,000 packed variables took over 2 s"
+    lab.expect(lab.small or gain >= 50, f"packing was only {gain:.0f} times as fast")
+    lab.expect(lab.small or packed[40_000]["seconds"] < 2, "40,000 packed variables took over 2 s")
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

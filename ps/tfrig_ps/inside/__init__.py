@@ -41,7 +41,8 @@ def start() -> None:
                 partial.replace(folder / name)
 
     graphs, profiler = Graphs(OwnCode(code), write), Profiler(folder, write)
-    sys.meta_path.insert(0, _OnImport([graphs.watch, profiler.watch_sessions, profiler.watch_client]))
+    sys.meta_path.insert(0, hook := _OnImport([graphs.watch, profiler.watch_sessions, profiler.watch_client]))
+    hook.find_spec()  # a server has imported TensorFlow already
     _watch_tf_config(write)
     write("pid", str(pid).encode())
     # This runs before any atexit handler, and before Python waits for the script's threads.

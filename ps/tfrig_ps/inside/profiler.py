@@ -32,7 +32,6 @@ class Profiler:
 
     def trace(self, seconds: float) -> dict[str, Any]:
         """Leaves an XSpace under "trace", unless TensorFlow is not imported yet or the script is profiling."""
-        self.watch_sessions()
         with self._running:
             self._give_way.clear()
             public = sys.modules.get(PUBLIC_MODULE)

@@ -24,26 +24,23 @@ _TRACING = re.compile(rf"{_TF}.*:(_maybe_define_function|func_graph_from_py_func
 _SAVING = re.compile(rf"{_TF}(checkpoint/|saved_model/|training/saver\.py)|keras/src/saving/.*:(save|load)")
 _CALLBACK = re.compile(rf"{_TF}ops/script_ops\.py:__call__$")
 #: Searched in "path:function" of each library frame below the user's last. The first that any frame fits counts.
-_ACTIVITIES: list[tuple[Activity, re.Pattern[str]]] = [
-    (activity, re.compile(pattern))
-    for activity, pattern in (
-        ("import", r"^<frozen importlib"),
-        ("mirror", rf"{_TF}distribute/collective_all_reduce_strategy\.py:(__init__|_initialize_\w+)$"),
-        ("connect", rf"{_TF}(distribute/\w*strategy\w*\.py:(__init__|_initialize_\w+)|eager/remote\.py:\w+)$"),
-        ("connect", rf"{_TF}(training/session_manager\.py:\w+|client/session\.py:(_extend_session|list_devices))$"),
-        ("save", _SAVING.pattern),
-        ("fetch", rf"{_TF}distribute/coordinator/\w+\.py:(fetch|join|get|put)$"),
-        ("variables", rf"{_TF}ops/variables\.py:__call__$"),
-        ("input", rf"{_TF}data/ops/\w*iterator_ops\.py:(_next_internal|get_next|get_next_as_optional)$"),
-        ("step", rf"{_TF}(eager/polymorphic_function/atomic_function\.py:\w+|client/session\.py:_do_run)$"),
-        ("collective", rf"{_TF}(ops/\w*collective_ops|distribute/cross_device_utils)\.py:"),
-        ("serve", rf"{_TF}training/server_lib\.py:join$"),
-        ("eager", r"/(tensorflow|keras|tf_keras)/"),
-        ("exit", r"/threading\.py:_shutdown$|/util\.py:_exit_function$"),
-        ("queue", r"/(queue|multiprocessing/queues)\.py:get$|/multiprocessing/pool\.py:next$"),
-        ("wait", r"/(threading|subprocess|multiprocessing/\w+)\.py:_?(wait|join|communicate|recv|acquire)\w*$"),
-    )
-]  # type: ignore[misc]
+_ACTIVITIES: list[tuple[Activity, str]] = [
+    ("import", r"^<frozen importlib"),
+    ("mirror", rf"{_TF}distribute/collective_all_reduce_strategy\.py:(__init__|_initialize_\w+)$"),
+    ("connect", rf"{_TF}(distribute/\w*strategy\w*\.py:(__init__|_initialize_\w+)|eager/remote\.py:\w+)$"),
+    ("connect", rf"{_TF}(training/session_manager\.py:\w+|client/session\.py:(_extend_session|list_devices))$"),
+    ("save", _SAVING.pattern),
+    ("fetch", rf"{_TF}distribute/coordinator/\w+\.py:(fetch|join|get|put)$"),
+    ("variables", rf"{_TF}ops/variables\.py:__call__$"),
+    ("input", rf"{_TF}data/ops/\w*iterator_ops\.py:(_next_internal|get_next|get_next_as_optional)$"),
+    ("step", rf"{_TF}(eager/polymorphic_function/atomic_function\.py:\w+|client/session\.py:_do_run)$"),
+    ("collective", rf"{_TF}(ops/\w*collective_ops|distribute/cross_device_utils)\.py:"),
+    ("serve", rf"{_TF}training/server_lib\.py:join$"),
+    ("eager", r"/(tensorflow|keras|tf_keras)/"),
+    ("exit", r"/threading\.py:_shutdown$|/util\.py:_exit_function$"),
+    ("queue", r"/(queue|multiprocessing/queues)\.py:get$|/multiprocessing/pool\.py:next$"),
+    ("wait", r"/(threading|subprocess|multiprocessing/\w+)\.py:_?(wait|join|communicate|recv|acquire)\w*$"),
+]
 
 
 def fold(raw: Sequence[RawFrame], code: OwnCode, is_main: bool) -> Stack:
@@ -78,7 +75,7 @@ def _activity(labels: list[str]) -> Activity:
 
 @functools.lru_cache(maxsize=10_000)
 def _rank(label: str) -> int:
-    return next((n for n, (_, pattern) in enumerate(_ACTIVITIES) if pattern.search(label)), len(_ACTIVITIES))
+    return next((n for n, (_, pattern) in enumerate(_ACTIVITIES) if re.search(pattern, label)), len(_ACTIVITIES))
 
 
 class Source(NamedTuple):

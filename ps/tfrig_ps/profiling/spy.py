@@ -1,16 +1,13 @@
 """Reading a process's Python stacks with py-spy, which neither stops the process nor runs anything in it."""
 
-import ctypes
 import json
 import os
 import re
 import shutil
 import signal
 import subprocess
-import sys
 import sysconfig
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -32,7 +29,6 @@ MIN_RATE, MAX_RATE = 2, 10
 #: py-spy waits a random time between samples, and notices only after one that it is to stop.
 STOP_SECONDS = 8.0
 DUMP_SECONDS, DUMP_TRIES = 5.0, 4
-_PR_SET_PTRACER = 0x59616D61
 
 
 class CannotAttach(TfrigError):
@@ -42,14 +38,6 @@ class CannotAttach(TfrigError):
 def sampling_rate(threads: int, cpus: float) -> int:
     affordable = SHARE * cpus / (SAMPLE_SECONDS + SAMPLE_SECONDS_PER_THREAD * threads)
     return max(MIN_RATE, min(MAX_RATE, int(affordable)))
-
-
-def allow_attaching() -> Callable[[], object] | None:
-    """For a new process to call: Ubuntu's kernel lets our py-spy read it only if it has named us."""
-    if sys.platform != "linux":
-        return None
-    prctl, agent = ctypes.CDLL(None).prctl, os.getpid()
-    return lambda: prctl(_PR_SET_PTRACER, agent, 0, 0, 0)
 
 
 def dump(pid: int, code: OwnCode) -> list[Stack]:

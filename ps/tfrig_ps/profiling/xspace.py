@@ -52,7 +52,7 @@ def summarise(data: bytes, trace: OpTrace, start_ns: int) -> None:
     events: list[OpEvent] = []
     times: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     transfers: Counter[tuple[str, str, str]] = Counter()
-    collectives = []
+    steps = []
     for plane in schema().XSpace.FromString(data).planes if len(data) <= LIMIT_BYTES else ():
         on_host = plane.name == "/host:CPU"
         device = "CPU:0" if on_host else plane.name.removeprefix("/device:")
@@ -60,12 +60,11 @@ def summarise(data: bytes, trace: OpTrace, start_ns: int) -> None:
             if label.kind == "call":
                 facts = _stats(plane, raw) if label.name == "EagerExecute" else {"is_func": True}
                 if facts.get("is_func"):
-                    trace.steps, trace.step_seconds = trace.steps + 1, trace.step_seconds + event.seconds
+                    steps.append((event.start, event.start + event.seconds))
                 event = event._replace(name=str(facts.get("eager_op", label.name)))
             elif label.kind != "stage":
                 times[label.name, label.op, device].append(event.seconds)
             if label.op.startswith("Collective") and label.kind == "exchange":
-                collectives.append((event.start, event.start + event.seconds))
                 transfers[label.name, "", ALL_WORKERS] += 1
             elif label.op.endswith("Send"):
                 facts = _stats(plane, raw)
@@ -78,10 +77,11 @@ def summarise(data: bytes, trace: OpTrace, start_ns: int) -> None:
     def intervals(kind: Kind) -> list[tuple[float, float]]:
         return merged((event.start, event.start + event.seconds) for event in events if event.kind == kind)
 
+    trace.steps, trace.stepping_seconds = len(steps), covered(steps)
+    trace.step_seconds = sum(end - start for start, end in steps)
     calls, computing = intervals("call"), intervals("compute")
     trace.call_seconds, trace.compute_seconds = covered(calls), covered(computing)
     trace.input_seconds = covered(intervals("input"))
-    trace.collective_seconds = covered([*collectives, *computing]) - trace.compute_seconds
     everything = merged([*calls, *computing])
     trace.covered_seconds = everything[-1][1] - everything[0][0] if everything else 0
     trace.busy = [(round(a, 5), round(b, 5)) for a, b in merged(computing, gap=trace.seconds / INTERVALS_KEPT)]

@@ -1,7 +1,7 @@
 """The commands on a Compose cluster, and getting it ready for a run."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from tfrig.runtimes.docker.checks import check_engine, engine_checks
 from tfrig.runtimes.docker.compose import compose_program
 from tfrig.runtimes.docker.faults import apply_fault
 from tfrig.runtimes.docker.nodes import ask_agents
+from tfrig.runtimes.docker.shell import open_shell
 from tfrig.runtimes.docker.stack import Stack
 from tfrig.runtimes.docker.trainer import RUNS, TrainerContainer, clear_old_trainer, trainer_name
 
@@ -88,6 +89,10 @@ class DockerRuntime(Runtime):
     @_naming_the_engine()
     def fault(self, kind: str, node: str) -> str:
         return apply_fault(self._stack, kind, node)
+
+    @_naming_the_engine()
+    def shell(self, node: str | None, command: Sequence[str]) -> int:
+        return open_shell(self._stack, node, command)
 
     @_naming_the_engine()
     def prepare(self, shape: Shape, needs: Needs, folder: RunFolder) -> Prepared:

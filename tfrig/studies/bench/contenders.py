@@ -13,6 +13,7 @@ Group = Literal["local steps", "every step", "one process"]
 OWN, OWN_SHORT = "tfrig", "tfrig, fewest epochs"
 OWN_ASYNC, OWN_SYNC = "tfrig, 1 local step, async", "tfrig, 1 local step, sync"
 STOCK, DDP, LIMIT = "ParameterServerStrategy, 1 step a call", "PyTorch DDP", "the limit"
+MIRRORED = "MultiWorkerMirroredStrategy"
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Contender:
     by_default: bool = False
 
 
-_STOCK_50, _MIRRORED = "ParameterServerStrategy, 50 steps a call", "MultiWorkerMirroredStrategy"
+_STOCK_50 = "ParameterServerStrategy, 50 steps a call"
 _FIT, _FIT_XLA = "Keras fit", "Keras fit, XLA"
 
 # The learning rates of those that race are the best of a few tried. A peer that is slower than
@@ -43,7 +44,7 @@ CONTENDERS = (
     Contender("mlp", OWN_SYNC, "every step", 3, steps_per_call=1, mode="sync"),
     Contender("mlp", STOCK, "every step", None, "stock", 0.35, on="chief", by_default=True),
     Contender("mlp", _STOCK_50, "every step", 2, "stock", 0.35, 50, on="chief"),
-    Contender("mlp", _MIRRORED, "every step", 1, "fit", 0.7, 50, on="workers"),
+    Contender("mlp", MIRRORED, "every step", 1, "fit", 0.7, 50, on="workers"),
     Contender("mlp", DDP, "every step", None, "ddp", 0.7, on="host"),
     Contender("mlp", _FIT, "one process", None, "fit", 0.6, 128),
     Contender("mlp", _FIT_XLA, "one process", None, "fit", 0.6, 128, xla=True, by_default=True),

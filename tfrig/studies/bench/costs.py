@@ -16,12 +16,14 @@ from tfrig.common.folder import RunFolder
 from tfrig.findings.view import View
 from tfrig.runs.explain import explain
 from tfrig.studies.bench import results as names
-from tfrig.studies.bench.track import SCRIPTS, finish, measured, run_quietly
+from tfrig.studies.bench.contenders import Contender
+from tfrig.studies.bench.track import SCRIPTS, Track, finish, measured, run_quietly
 from tfrig.studies.study import Study
 
 Figures = Iterator[tuple[str, float]]
 DELAY_SECONDS = 0.02
 MIB = 1 << 20
+PROFILED_EPOCHS = 3
 
 
 def first_step(study: Study, scratch: Scratch) -> Figures:
@@ -86,6 +88,12 @@ def memory_and_sampling(study: Study, scratch: Scratch, epochs: int) -> Figures:
     yield names.SAMPLING, 100 * sum(timeline.sampling_seconds.values()) / timeline.phases[-1].end / cpus
 
 
+def profiling(track: Track, peer: Contender) -> Figures:
+    """A script with its stacks sampled and its ops traced, between two runs without, so that a drift cancels out."""
+    before, profiled, after = (track.rate(peer, PROFILED_EPOCHS, profile) for profile in (False, True, False))
+    yield names.PROFILED.format(peer.name), 2 * profiled / (before + after)
+
+
 def large_model(study: Study) -> Figures:
     """With one worker, whose exchanges have the link to themselves as the plain transfer does."""
     x = np.linspace(-1, 1, 10 * 64, dtype=np.float32)[:, None]
@@ -95,4 +103,7 @@ def large_model(study: Study) -> Figures:
         result, timeline = finish(run)
         seconds = fmean(time.exchange_seconds for time in timeline.worker_times.values()) / (len(x) / 64)
         yield names.LARGE_EXCHANGE, 2 * sum(node.variable_bytes or 0 for node in result.nodes) / seconds / MIB
-        yield names.LINK, measured(scratch.cluster().run(SCRIPTS / "link.py", on="workers"))["bytes_per_second"] / MIB
+        yield (
+            names.LINK,
+            measured(scratch.cluster().run(SCRIPTS / "link.py", on="workers", profile=False))["bytes_per_second"] / MIB,
+        )

@@ -17,6 +17,7 @@ DELAYED = "cnn with 20 ms of delay each way, examples/s"
 MEMORY = "memory of a worker training mlp, MiB"
 MEMORY_GROWTH = "that memory over its peak in the run's first tenth"
 SAMPLING = "CPU time spent on sampling, %"
+PROFILED = "{}, examples/s with profiling against without"
 LARGE_EXCHANGE = "exchange of 50 million parameters with 2 ps, MiB/s"
 LINK = "plain TCP between two nodes, MiB/s"
 
@@ -121,6 +122,7 @@ class Benchmark(BaseModel):
             ("2 workers against 1, a core each", two, one, 1.85),
             ("8 workers on 2 cores against 2", eight, two, 0.9),
             ("cnn with 20 ms of delay against none", figure(DELAYED), cnn, 0.7),
+            *((name, figure(name), 1, 0.97) for name in map(PROFILED.format, (who.STOCK, who.MIRRORED))),
         ]
         bounds = [
             (FIRST_STEP, 6),

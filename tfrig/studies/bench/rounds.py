@@ -18,7 +18,7 @@ from tfrig.common.errors import TfrigError
 from tfrig.common.folder import write_json
 from tfrig.host.console import say
 from tfrig.studies.bench import costs
-from tfrig.studies.bench.contenders import CONTENDERS, STOCK, Contender
+from tfrig.studies.bench.contenders import CONTENDERS, MIRRORED, STOCK, Contender
 from tfrig.studies.bench.plot import plot
 from tfrig.studies.bench.results import Benchmark, Row, Spread
 from tfrig.studies.bench.track import Track
@@ -29,7 +29,7 @@ ROUNDS = 3
 
 def run_benchmark(runs: Path, everything: bool, rounds: int = ROUNDS) -> Benchmark:
     with Study(runs, "bench") as study, Scratch("bench", study.folder) as scratch:
-        say(f"On 2 cores this takes about {30 if everything else 7} minutes. Keep the machine otherwise idle.")
+        say(f"On 2 cores this takes about {40 if everything else 7} minutes. Keep the machine otherwise idle.")
         track = Track(study, scratch.cluster())
         benchmark = _describe(study, track)
         steps = [partial(_compete, track, *entry) for entry in _enter(benchmark, everything)]
@@ -82,7 +82,7 @@ def _describe(study: Study, track: Track) -> Benchmark:
 def _enter(benchmark: Benchmark, everything: bool) -> list[tuple[Contender, Row]]:
     chosen = [contender for contender in CONTENDERS if everything or contender.by_default]
     if not everything:
-        benchmark.skipped.append("cnn, the other peers, stock's time to accuracy and costs at scale, which --all adds")
+        benchmark.skipped.append("cnn, the other peers, stock's time to accuracy and the other costs, which --all adds")
         chosen = [replace(contender, epochs=1) if contender.name == STOCK else contender for contender in chosen]
     elif importlib.util.find_spec("torch"):
         benchmark.versions["torch"] = importlib.metadata.version("torch")
@@ -108,6 +108,8 @@ def _costs(
     ]
     if everything:
         repeated.append(partial(costs.first_step, study, scratch))
+        entered = {(row.model, row.name) for row in benchmark.rows} & {("mlp", STOCK), ("mlp", MIRRORED)}
+        repeated += [partial(costs.profiling, track, peer) for peer in CONTENDERS if (peer.model, peer.name) in entered]
         once.append(partial(costs.large_model, study))
         if len(two_cpus := sorted({cpus[0] for cpus in track.worker_cpus})) == 2:
             repeated.append(partial(costs.scaling, study, two_cpus, (1, 2, 8)))

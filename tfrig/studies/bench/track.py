@@ -90,7 +90,13 @@ class Track:
         figures = {"examples": result.examples, "seconds": result.train_seconds, "accuracy": result.test_accuracy}
         return Trial.model_validate(figures | {"epochs": result.config["epochs"]})
 
-    def _run_peer(self, contender: Contender, lengths: Sequence[float], accuracy: float) -> Trial:
+    def rate(self, peer: Contender, epochs: float, profile: bool) -> float:
+        trial = self._run_peer(peer, [epochs], 0, profile)
+        return trial.examples / trial.seconds
+
+    def _run_peer(
+        self, contender: Contender, lengths: Sequence[float], accuracy: float, profile: bool = False
+    ) -> Trial:
         script = SCRIPTS / f"{contender.script}.py"
         flags = [
             f"--data={self._data}",
@@ -104,7 +110,9 @@ class Track:
         if contender.on == "host":
             return self._run_on_host(script, flags)
         keras = 2 if contender.on == "workers" else 3  # Keras 3's fit fails under MultiWorkerMirroredStrategy
-        run = self._cluster.run(script, *flags, on=contender.on, keras=keras, volumes=[f"{self._data}:ro"])
+        run = self._cluster.run(
+            script, *flags, on=contender.on, keras=keras, volumes=[f"{self._data}:ro"], profile=profile
+        )
         return Trial.model_validate(measured(run))
 
     def _run_on_host(self, script: Path, flags: list[str]) -> Trial:

@@ -3,6 +3,7 @@
 import heapq
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tfrig.common.profile import BadLoss, OpTrace, Origin, Profile, Retraced, StackSample, StackWindow
 from tfrig.common.protocol import Answer
@@ -96,9 +97,9 @@ class ProfileRecorder:
     def _index(self, stack: Stack) -> int:
         """Past the limit, a new stack keeps only its last line, and in the end only its activity."""
         if stack not in self._stacks and len(self._stacks) >= STACKS_KEPT * 2 // 3:
-            stack = stack._replace(frames=stack.frames[-1:])
+            stack = replace(stack, frames=stack.frames[-1:])
         if stack not in self._stacks and len(self._stacks) >= STACKS_KEPT:
-            stack = stack._replace(frames=())
+            stack = replace(stack, frames=())
         return self._stacks.setdefault(stack, len(self._stacks))
 
 

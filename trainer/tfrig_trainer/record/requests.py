@@ -21,7 +21,7 @@ def answer_requests(folder: RunFolder, look: Callable[[], Snapshot]) -> None:
             time.sleep(POLL_SECONDS)
             with suppress(OSError):
                 if (request := folder.stacks_request.read_text()) != answered:
-                    write_json(folder.stacks, StacksAnswer(request=request, snapshot=look()))
+                    write_json(folder.stacks, StacksAnswer(requests=request, snapshot=look()))
                     answered = request
 
     threading.Thread(target=serve, daemon=True).start()

@@ -223,6 +223,6 @@ class ScriptRun:
                     link.unlink()
             with suppress(OSError):  # unless the script wrote there
                 folder.script_cwd.rmdir()
-            for path in (folder.result, folder.report):  # tfrig is about to write its own
+            for path in (folder.result, folder.report, folder.trace):  # tfrig is about to write its own
                 if path.exists():
                     path.rename(path.with_name(f"script-{path.name}"))

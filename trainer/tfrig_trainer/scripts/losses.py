@@ -14,7 +14,7 @@ NAMES_KEPT, LINE_CHARACTERS = 200, 400
 _NUMBER = r"(?:tf\.Tensor\(|(?:np\.\w+|array)\(|\[| )*([-+]?(?:nan|inf(?:inity)?|\d+\.?\d*(?:e[-+]?\d+)?))\b"
 #: As in "loss: 0.3", "'d_loss': nan", "loss 0.3" and "Training loss at step 200: 0.3".
 _LOSS = re.compile(
-    rf"(\w+ )?\b(\w*(?:loss|cost)\w*)['\"]?(?: *[:=]| is| (?:\(|at |after |for |on |in )[^:=,.]{{0,40}}[:=]| ){_NUMBER}",
+    r"(\w+ )?\b(\w*(?:loss|cost)\w*)['\"]?(?: *[:=]| is| (?:\(|at |after |for |on |in )[^:=,.]{0,40}[:=]| )" + _NUMBER,
     re.IGNORECASE,
 )
 #: These start at infinity, or are NaN for lack of data, in a script that learns well.

@@ -11,7 +11,7 @@ from tfrig_trainer.scripts.tracing import Tracer
 
 #: With the 3 s that it takes to tell that a process is idle, this leaves a margin within half a minute.
 HANG_SECONDS = 18.0
-#: Once nothing has run for a moment, the stacks are read this often, to tell a script that moves from one that does not.
+#: Once nothing has run for a moment, the stacks are read this often, to tell whether the script moves.
 QUIET_SECONDS, LOOK_SECONDS = 1.5, 4.0
 
 
