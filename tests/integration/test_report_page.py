@@ -1,4 +1,4 @@
-"""The report as a browser lays it out. The runs are made up, so no cluster is needed."""
+"""The report as a browser lays it out. The runs are made up or recorded, so no cluster is needed."""
 
 import html
 import json
@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from sick import recorded
 from tfrig.common.record import Event, Finding, NodeResult, Result
 from tfrig.common.timeline import OpCost, Phase, Progress, Sample, Timeline, WorkerTime
 from tfrig.report import render_report
@@ -128,3 +129,13 @@ def test_markup_and_dollars_in_a_name_are_shown_as_typed(tmp_path):
     assert seen["links"] == 0
     assert f"straggler on {name}-worker-1" in seen["text"]
     assert f"{name}-worker-1" in [label["text"] for label in seen["labels"]]
+
+
+@pytest.mark.parametrize("dark", [False, True])
+def test_a_scripts_lines_flames_and_traffic_are_legible(tmp_path, dark):
+    seen = measure(render_report([recorded("coordinator_table_times_mask")]), tmp_path, dark)
+    assert all(
+        words in seen["text"] for words in ("coordinator.join()", "waiting for scheduled steps", "words (29 MiB")
+    )
+    assert all(contrast(colour, seen["background"]) >= 4.5 for colour in seen["colours"]) and seen["links"] == 0
+    assert_legible(seen)

@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 
+import sick
 from tfrig.common.record import Event, NodeResult, Result
 from tfrig.common.timeline import COUNTERS, Bounded, Sample, Timeline, WorkerTime
 from tfrig.findings import RULES, find
@@ -125,7 +126,7 @@ each_case = pytest.mark.parametrize(("code", "node", "words", "run"), CASES, ids
 
 
 def test_every_rule_has_a_case():
-    assert {case[0] for case in CASES} == set(RULES)
+    assert {case[0] for case in CASES} | {case.code for case in sick.CASES.values()} == set(RULES)
 
 
 @each_case
@@ -233,3 +234,20 @@ def test_a_saw_tooth_that_wastes_most_of_six_hours_comes_first(six_hours):
 def test_starting_its_server_is_not_a_workers_work(cpu_seconds, start, seconds):
     starting = all_workers(cpu_seconds=lambda t: 0.02 + cpu_seconds / seconds * ((start < t) & (t < start + seconds)))
     assert found(made_up(starting | {"trainer": BUSY}, on="chief")) == [("not-distributed", "trainer")]
+
+
+def test_a_training_run_that_waits_for_its_stream_is_input_bound_at_build_dataset():
+    result, timeline = made_up()
+    timeline.dataset_line, timeline.worker_times["worker-2"].input_seconds = "my.py:7", 45
+    assert [(f.code, f.node, f.where) for f in find(result, timeline)] == [("input-bound", "worker-2", "my.py:7")]
+
+
+def test_waves_while_a_script_imports_are_no_serial_phase():
+    waves = all_workers(cpu_seconds=lambda t: 0.95 * ((t > 7) | (t % 1 < 0.5)))
+    assert found(made_up(waves, on="workers", seconds=9)) == []
+
+
+def test_memory_that_settles_at_a_few_copies_of_a_large_variable_is_no_growth():
+    result, timeline = made_up({"ps-1": LEAKING}, on="chief")
+    timeline.weights = {"table": {"ps-1": 100 * MIB}}
+    assert find(result, timeline) == []

@@ -1,12 +1,28 @@
 import pytest
 
 from tfrig.common.job import Script
-from tfrig_trainer.scripts.hints import explain_failure
+from tfrig.common.stacks import Frame, Position, Snapshot, Stack
+from tfrig_trainer.scripts.hints import Failure, explain_failure
 
 TRACEBACK = "Traceback (most recent call last):\n"
 IN_FIT = '    model.fit(data)\n  File "/site-packages/keras/src/utils/traceback_utils.py", line 1\nValueError: '
 STRATEGY = "tf.distribute.MultiWorkerMirroredStrategy()"
 NO_HINT = "Its output is above"
+ABORTED = "InvalidArgumentError: Collective ops is aborted by: Shape mismatch in the collective instance 164."
+FAILED = Position(state="ended", detail="its process ended with status 1")
+
+
+def explain(path, outputs, other=FAILED, **facts):
+    script = Script(path=str(path), arguments=[], on="workers", environment={}, timeout_seconds=None)
+    positions = [FAILED.model_copy(update={"node": "one"}), other.model_copy(update={"node": "two"})]
+    snapshot = Snapshot(seconds=0, reason="failure", positions=positions)
+    return explain_failure(Failure(script, "one", FAILED.detail, outputs, snapshot, **facts))
+
+
+def raised(line, source, error):
+    library = '  File "/code/.venv/site-packages/a.py", line 9, in f\n    raise\n'
+    mentioned = '  File "/code/my.py", line 1, in <module>\n'
+    return f'{TRACEBACK}  File "/code/my.py", line {line}, in <module>\n    {source}\n{library}{error}\n{mentioned}'
 
 
 @pytest.mark.parametrize(
@@ -20,11 +36,43 @@ NO_HINT = "Its output is above"
         ("", IN_FIT + "wrong shape", NO_HINT),
         (STRATEGY, IN_FIT.replace("/keras/", "/tf_keras/") + "wrong shape", NO_HINT),
         ("", f"Permission denied, which was handled\n{TRACEBACK}ZeroDivisionError", NO_HINT),
+        ("", "RuntimeError: Collective ops must be configured at program startup", "strategy first, before any op"),
     ],
 )
 def test_the_hint_suits_the_last_traceback(tmp_path, source, error, words):
     path = tmp_path / "my.py"
     if source is not None:
         path.write_text(source)
-    script = Script(path=str(path), arguments=[], on="workers", environment={}, timeout_seconds=None)
-    assert words in explain_failure(TRACEBACK + error, script)
+    assert words in explain(path, {"one": TRACEBACK + error})
+
+
+@pytest.mark.parametrize(
+    ("path", "private", "is_named"), [("/tmp/a", True, True), ("/tmp/a", False, False), ("/runs/tmp/a", True, False)]
+)
+def test_a_missing_checkpoint_is_put_down_to_tmp_only_where_each_node_has_its_own(path, private, is_named):
+    error = f"NotFoundError: Graph execution error:\n\n:NOT_FOUND:{path}/ckpt-2_temp; No such file or directory"
+    text = explain("/code/my.py", {"one": raised(15, "manager.save()", error)}, has_private_files=private)
+    assert ("each has a /tmp of its own" in text) == is_named and "on one at my.py:15" in text
+
+
+@pytest.mark.parametrize(
+    ("theirs", "other", "words"),
+    [
+        (raised(19, 'model.save("m")', ABORTED), FAILED, ["one at my.py:16", "two failed at my.py:19", "must save"]),
+        (raised(19, "model.evaluate(x)", ABORTED), FAILED, ["different collective ops"]),
+        ("done", Position(state="ended"), ["two had finished, with at least a step fewer"]),
+        (
+            raised(7, "1 / 0", "ZeroDivisionError"),
+            FAILED,
+            ["failed on two at my.py:7", "one failed at my.py:16", NO_HINT],
+        ),
+        (
+            "",
+            Position(state="running", threads=[Stack((Frame("my.py:3", "f", ""),), "save")]),
+            ["my.py:3", "must save"],
+        ),
+    ],
+)
+def test_a_failed_collective_op_is_explained_by_where_the_other_worker_was(theirs, other, words):
+    text = explain("/code/my.py", {"one": raised(16, "model.fit(x)", ABORTED), "two": theirs}, other)
+    assert [word for word in words if word not in text] == []

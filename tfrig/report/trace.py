@@ -53,7 +53,8 @@ def _nested(slices: list[Slice]) -> list[list[Slice]]:
     """Perfetto drops a slice that overlaps another without lying inside it, so such a one gets another lane."""
     lanes: list[tuple[list[Slice], list[int]]] = []  # each with the ends of its open slices
     for one in sorted(slices, key=lambda one: (one[0], -one[1])):
-        for lane, ends in [*lanes, fresh := ([], [])]:
+        fresh: tuple[list[Slice], list[int]] = [], []
+        for lane, ends in [*lanes, fresh]:
             while ends and ends[-1] <= one[0]:
                 ends.pop()
             if not ends or one[1] <= ends[-1]:

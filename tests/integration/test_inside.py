@@ -1,0 +1,117 @@
+"""Seeing inside real scripts. test_score.py runs all the sick ones."""
+
+import json
+import subprocess
+
+import pytest
+
+from rig import SCRIPTS, await_event, eventually
+from sick import CASES
+
+TWO_PLACES = """import json, os, time
+def wait():
+    print("waiting")
+    time.sleep(600)
+if json.loads(os.environ["TF_CONFIG"])["task"]["type"] == "worker":
+    wait()
+time.sleep(600)
+"""
+SLOW_STREAM = """import keras, tensorflow as tf
+def build_dataset(path, split):
+    decode = lambda n: (tf.reduce_mean(tf.random.normal([100_000, 2]), 0), n % 2)
+    return tf.data.Dataset.range(4000).map(decode) if split == "train" else None
+def build_model():
+    return keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+"""
+
+
+def timeline_of(run):
+    return json.loads((run.folder / "timeline.json").read_text())
+
+
+def test_a_tensor_is_traced_to_its_variable_its_tasks_and_its_line(quick_rig):
+    case = CASES["coordinator_table_times_mask"]
+    run = case.start(quick_rig.cluster())
+    result, timeline = run.wait(), timeline_of(run)
+    (ps,) = [node for node in result.nodes if node.role == "ps"]
+    origins = timeline["profile"]["origins"]
+    sent = [(t["node"], origins.get(one[0], {})) for t in timeline["profile"]["traces"] for one in t["transfers"]]
+    tables = {(node, o["where"], o["output_bytes"]) for node, o in sent if o.get("variable") == "words"}
+    assert result.status == "finished" and tables == {(ps.name, case.where, 60_000 * 128 * 4)}
+    assert timeline["weights"]["words"] == {ps.name: 60_000 * 128 * 4} and ps.variable_bytes > 60_000 * 128 * 4
+    assert any(
+        entry["name"].startswith(case.path.name)
+        for entry in json.loads((run.folder / "trace.json").read_text())["traceEvents"]
+    )
+
+
+def test_a_scripts_own_profiler_wins(quick_rig, capsys):
+    assert quick_rig.cluster().run(SCRIPTS / "own_profiler.py").wait().status == "finished"
+    assert "| profiles 2" in capsys.readouterr().out
+
+
+def test_a_hang_is_said_while_the_run_goes_on_and_stacks_and_a_shell_show_each_node(rig, tmp_path):
+    (script := tmp_path / "my.py").write_text(TWO_PLACES)
+    with rig.cluster().run(script, on="all", env={"WORD": "a b"}) as run:
+        eventually(lambda: run._live.phase == "script", "the script to start")
+        eventually(lambda: rig.tfrig("stacks").stdout.count("in Python at my.py:") == 2, "both groups to wait")
+        places = {p["task"]: p["threads"][0]["frames"][-1]["where"] for p in rig.json("stacks")["positions"]}
+        assert places == {"chief 0": "my.py:7", "ps 0": "my.py:7", "worker 0": "my.py:4", "worker 1": "my.py:4"}
+        if rig.docker:
+            shell = rig.command("shell", "worker-2", "--", "sh", "-c", 'echo "$WORD $PWD $TF_CONFIG"; exit 3')
+            done = subprocess.run(
+                shell, cwd=rig.folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60
+            )
+            assert done.returncode == 3 and done.stdout.startswith(f"a b /runs/{run.folder.name}/cwd")
+            assert '"type": "worker", "index": 1' in done.stdout
+        await_event(run, "hang", f"{rig.project}-trainer")
+    result = run.wait()
+    assert (result.status, result.findings[0].code, result.findings[0].where) == ("interrupted", "hang", "my.py:7")
+    assert [event.kind for event in result.events] == ["hang", "stopped"] and "my.py:4" in result.events[1].detail
+    assert timeline_of(run)["profile"]["snapshots"][0]["still_seconds"] < 30
+    assert "No run is going on" in rig.tfrig("stacks", status=1).stderr
+
+
+def test_no_profile_leaves_no_samples_and_a_timeout_still_says_where_each_copy_was(quick_rig, tmp_path):
+    (script := tmp_path / "my.py").write_text(TWO_PLACES)
+    done = quick_rig.tfrig("run", "--no-profile", "--on", "workers", "--workers", 2, "--timeout", 4, script, status=1)
+    profile = json.loads((quick_rig.runs / "latest" / "timeline.json").read_text())["profile"]
+    assert "were in Python at my.py:4" in done.stderr and not profile["samples"] and not profile["traces"]
+
+
+def test_a_mirrored_script_on_the_chief_alone_is_ended_with_one_piece_of_advice(quick_rig, tmp_path):
+    (script := tmp_path / "my.py").write_text("import tensorflow as tf\ntf.distribute.MultiWorkerMirroredStrategy()")
+    result = quick_rig.cluster().run(script, timeout_seconds=120).wait()
+    assert "at my.py:2" in result.error and result.error.endswith("Add --on workers.")
+    assert (result.findings, result.events) == ([], [])
+
+
+def test_training_counts_the_time_that_it_waits_for_a_stream(quick_rig, tmp_path):
+    (model := tmp_path / "slow.py").write_text(SLOW_STREAM.replace("4000", "640"))
+    run = quick_rig.cluster().train(model=model, data=tmp_path, epochs=1)
+    assert run.wait().status == "finished" and timeline_of(run)["dataset_line"] == "slow.py:2"
+    assert all(0 < t["input_seconds"] <= t["compute_seconds"] for t in timeline_of(run)["worker_times"].values())
+
+
+@pytest.mark.long
+@pytest.mark.measures_load
+def test_training_on_a_slow_stream_is_input_bound(rig, tmp_path):
+    (model := tmp_path / "slow.py").write_text(SLOW_STREAM)
+    result = rig.cluster().train(model=model, data=tmp_path, epochs=2).wait()
+    assert [(finding.code, finding.where) for finding in result.findings] == [("input-bound", "slow.py:2")]
+
+
+@pytest.mark.long
+def test_a_script_has_tensorboard_and_room_in_dev_shm_and_is_told_when_that_is_full(docker_rig, tmp_path):
+    lines = [
+        "import tensorflow as tf",
+        "with tf.summary.create_file_writer('board').as_default(): tf.summary.scalar('x', 1.0, 0)",
+        "from multiprocessing import shared_memory",
+        "block = shared_memory.SharedMemory(create=True, size=100 << 20)",
+        "block.buf[:] = bytes(100 << 20)",
+        "block.unlink()",
+    ]
+    (script := tmp_path / "my.py").write_text("\n".join(lines))
+    assert docker_rig.cluster().run(script, on="workers").wait().status == "finished"
+    docker_rig.edit(worker="shm_size: 10mb")
+    assert "Raise shm_size" in docker_rig.cluster().run(script, on="workers").wait().error

@@ -1,0 +1,43 @@
+"""The score in docs/findings.md. `pytest -s` shows it, and TFRIG_TEST_RECORD names a folder to keep the evidence in."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import pytest
+
+from rig import CPUS
+from sick import CASES, record
+
+pytestmark = [pytest.mark.long, pytest.mark.measures_load]
+
+
+@contextmanager
+def another_process_at_work():
+    code = f"import os\nos.sched_setaffinity(0, {CPUS})\nwhile os.getppid() == {os.getpid()}: sum(range(10**6))"
+    with subprocess.Popen([sys.executable, "-c", code]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("machine", ["quiet", "loaded", "quiet-again"])
+def test_nine_in_ten_sick_scripts_get_their_finding_first_and_no_twin_gets_any(rig, machine):
+    missed, accused = {}, {}
+    with another_process_at_work() if machine == "loaded" else nullcontext():
+        for case, twin in ((case, twin) for case in CASES.values() for twin in (False, True)):
+            result = (run := case.start(rig.cluster(), twin)).wait()
+            found = [(finding.code, finding.where) for finding in result.findings]
+            if twin and (found or result.status != "finished"):
+                accused[case.name] = result.error or result.findings
+            elif not twin and found[:1] != [(case.code, case.where)]:
+                missed[case.name] = found or result.error
+            if kept := os.environ.get("TFRIG_TEST_RECORD"):
+                Path(kept, machine).mkdir(parents=True, exist_ok=True)
+                record(run.folder, Path(kept, machine, f"{case.name}{'.twin' * twin}.json.gz"))
+    print(f"\nSCORE {machine}: {len(CASES) - len(missed)} of {len(CASES)} right; {len(accused)} twins with a finding")
+    print(missed, accused, sep="\n")
+    assert len(missed) <= len(CASES) / 10 and not accused

@@ -1,0 +1,81 @@
+"""A real agent, with real py-spy, on scripts that need no TensorFlow."""
+
+import os
+import sys
+import time
+
+import pytest
+
+from rig import eventually
+from tfrig.common.protocol import Launch, Question
+from tfrig_ps.agent import Agent
+from tfrig_ps.profiling import spy
+from tfrig_ps.sampler import Sampler
+
+WAITING = """import os, socket, sys, threading, time
+os.environ["TF_CONFIG"] = "own"
+server = socket.create_server(("127.0.0.1", 0))
+print(server.getsockname()[1], os.environ.get("PYTHONPATH"), getattr(sys, "own_site", None), threading.active_count())
+def wait():
+    time.sleep(60)
+wait()
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    agent = Agent(Sampler(None), 0, [], echo=False)
+    agent.prepare(preload=False)
+
+    def launch(source, profile=True, **environment):
+        (tmp_path / "my.py").write_text(source)
+        command, environment = [sys.executable, "-u", str(tmp_path / "my.py")], {"TF_CONFIG": "given"} | environment
+        agent.lease("run")
+        agent.launch("run", Launch(command=command, code=str(tmp_path), profile=profile, environment=environment))
+        return agent, eventually(lambda: agent.poll("run").lines, "its first line", 20)[0].split()
+
+    yield launch
+    assert not [line for line in agent.release("run").lines if "left running" in line]
+
+
+def ask(agent, **question):
+    return agent.inspect(Question(run_id="run", **question))
+
+
+def where(agent):
+    return [frame.where for thread in ask(agent, position=True).position.threads for frame in thread.frames]
+
+
+def test_a_script_is_sampled_and_found_at_its_line_and_sees_nothing_of_it(start, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text("import sys; sys.own_site = 'ran'")
+    agent, (port, *surroundings) = start(WAITING, PYTHONPATH=str(site))
+    assert surroundings == [str(site), "ran", "1"]
+    eventually(lambda: where(agent) == ["my.py:7", "my.py:6"], "it to wait", 20)
+    position = ask(agent, position=True).position
+    assert (position.listening, position.own_tf_config) == ([int(port)], "own")
+    assert ask(agent, trace_seconds=0.1).trace is None
+    eventually(lambda: agent._inspector._recording, "sampling to begin", 20)
+    time.sleep(2)  # the length of the measurement
+    (window,) = ask(agent, finish=True).windows
+    assert [stack.frames[-1].source for stack in window.stacks] == ["time.sleep(60)"]
+
+
+def test_without_profiling_nothing_is_sampled_and_the_stacks_can_still_be_read(start):
+    agent, (_, path, *_) = start(WAITING, profile=False)
+    eventually(lambda: where(agent) == ["my.py:7", "my.py:6"], "it to wait", 20)
+    answer = ask(agent, finish=True, position=True)
+    assert (answer.windows, answer.position.own_tf_config, path) == ([], None, str(os.environ.get("PYTHONPATH")))
+
+
+def test_where_attaching_is_forbidden_the_agent_says_why_and_the_script_goes_on(start, tmp_path, monkeypatch):
+    (refusing := tmp_path / "py-spy").write_text("#!/bin/sh\necho 'Permission Denied: Try sudo' >&2; exit 1")
+    refusing.chmod(0o755)
+    monkeypatch.setattr(spy.shutil, "which", lambda *_, **__: str(refusing))
+    agent, _ = start(WAITING)
+    assert "forbids attaching" in eventually(lambda: agent.poll("run").cannot_attach, "the refusal", 20)
+    assert (ask(agent, position=True).position.state, agent.status().exit_code) == ("unknown", None)
+
+
+def test_a_sample_of_many_threads_is_taken_less_often():
+    assert spy.sampling_rate(130, 1) < spy.sampling_rate(10, 1) < spy.sampling_rate(130, 16) == spy.MAX_RATE

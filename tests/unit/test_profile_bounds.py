@@ -1,0 +1,40 @@
+"""What profiling costs and keeps, however long the run."""
+
+import random
+
+import pytest
+
+from tfrig.common.profile import OpEvent, OpTime, OpTrace, StackWindow
+from tfrig.common.stacks import Frame, Stack
+from tfrig.common.timeline import Timeline
+from tfrig_trainer.record.profile import SAMPLES_KEPT, STACKS_KEPT, ProfileRecorder
+from tfrig_trainer.scripts import tracing
+
+
+def test_a_day_of_ever_new_stacks_and_ops_stays_small_and_loses_no_time():
+    chance, recorder, timeline = random.Random(0), ProfileRecorder(), Timeline()
+    for start in range(0, 24 * 3600, 120):
+        frames = [[Frame(f"my.py:{chance.randrange(3000)}", "f", "x = 1") for _ in range(3)] for _ in range(20)]
+        stacks = [Stack(tuple(own), "python") for own in frames]
+        window = StackWindow(start=start, end=start + 120, ticks=20, stacks=stacks, threads=[list(range(20))])
+        recorder.add_windows("worker", [window], 0)
+        ops = [OpTime(f"op_{start}_{n}", "Mul", "CPU:0", 1, 0.1) for n in range(5)]
+        events = [OpEvent(0, 1, 0, "op", "compute")] * 100
+        recorder.add_traces([OpTrace(node="worker", start=start, seconds=1, ops=ops, events=events)])
+    recorder.fill(timeline)
+    samples = timeline.profile.samples["worker"]
+    assert len(samples) <= SAMPLES_KEPT and len(timeline.profile.stacks) <= STACKS_KEPT + 20
+    assert sum(sample.seconds for sample in samples) == pytest.approx(24 * 3600)
+    assert len(timeline.model_dump_json()) < 600_000
+
+
+@pytest.mark.parametrize("cost_per_second", [0.002, 0.1, 2])
+def test_traces_keep_to_their_share_of_an_hour(cost_per_second):
+    plan, clock, spent, count = tracing.Plan(), 0, 0, 0
+    while clock < 3600:
+        cost = cost_per_second * plan.trace_seconds
+        ops = [OpTime("a", "Mul", "CPU:0", 1, 0.1)]
+        clock, spent, count = clock + plan.trace_seconds, spent + cost, count + 1
+        plan = plan.after([OpTrace(start=0, seconds=plan.trace_seconds, steps=3, ops=ops, cost_seconds=cost)])
+        clock += plan.pause_seconds
+    assert spent / clock <= tracing.SHARE and 100 < count < 300

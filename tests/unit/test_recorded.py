@@ -1,0 +1,134 @@
+"""The rules, the report and trace.json, on evidence that real runs of tests/cases left."""
+
+import json
+import os
+import shutil
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from sick import CASES, recorded
+from tfrig.common.profile import Profile
+from tfrig.findings import find
+from tfrig.report import render_report
+from tfrig.report.profile import hot_spots_text
+from tfrig.report.trace import chrome_trace
+
+pytestmark = pytest.mark.filterwarnings("error")
+each_case = pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
+#: Perfetto's package would download it.
+TRACE_PROCESSOR = shutil.which(os.environ.get("TFRIG_TEST_TRACE_PROCESSOR", "trace_processor_shell"))
+
+
+def test_there_are_several_cases_of_each_code_and_of_each_kind_of_program():
+    codes, kinds = Counter(case.code for case in CASES.values()), Counter(name.split("_")[0] for name in CASES)
+    assert len(CASES) >= 25 and len(codes) == 9 and min(codes.values()) >= 2
+    assert all(kinds[kind] >= 5 for kind in ("coordinator", "mirrored", "fit", "session"))
+
+
+@each_case
+def test_a_sick_script_gets_its_cause_at_its_line_and_no_symptom(case):
+    assert [(finding.code, finding.where) for finding in find(*recorded(case.name))] == [(case.code, case.where)]
+
+
+@each_case
+def test_its_twin_gets_none(case):
+    assert find(*recorded(f"{case.name}.twin")) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("coordinator_table_times_mask", ["variable words", "29 MiB", "ps_1 to", "worker_2", "embedding_lookup"]),
+        ("session_data_on_the_ps", ["variable training_set", "49 MiB"]),
+        ("coordinator_python_rate", ["argument 1 was 0.0", "tf.constant"]),
+        ("mirrored_changing_shapes", ["of shape (59", "input_signature"]),
+        ("fit_new_function_in_callback", ["new tf.function"]),
+        ("session_divides_by_zero", ["'step': 0, 'cost': np.float32(nan)", "never finite"]),
+        ("mirrored_own_addresses", ["replaced TF_CONFIG", "localhost:2345"]),
+        ("mirrored_one_step_more", ["worker_1 waits for", "worker_2 was in Python at"]),
+        ("session_server_never_starts", ["Nothing serves ps 0", "never started its server"]),
+        ("coordinator_thread_left", ["cannot exit", "daemon=True"]),
+        ("session_slow_upload", ["little CPU"]),
+        ("fit_outside_the_scope", ["exchanged nothing"]),
+    ],
+)
+def test_a_finding_has_the_facts_and_the_cure(name, words):
+    finding = find(*recorded(name))[0]
+    assert [word for word in words if word not in finding.evidence + finding.advice] == []
+
+
+@each_case
+def test_no_rule_reads_a_scripts_wording(case):
+    result, timeline = recorded(case.name)
+    stacks = timeline.profile.stacks
+    stacks[:] = [replace(s, frames=tuple(replace(f, source="", function="f") for f in s.frames)) for s in stacks]
+    assert [(finding.code, finding.where) for finding in find(result, timeline)] == [(case.code, case.where)]
+
+
+@pytest.mark.parametrize("lacking", ["samples", "traces", "everything"])
+def test_with_evidence_missing_no_line_of_a_twin_is_blamed(lacking):
+    for case in CASES.values():
+        result, timeline = recorded(f"{case.name}.twin")
+        if lacking == "everything":
+            timeline.profile = Profile()
+        else:
+            getattr(timeline.profile, lacking).clear()
+        assert [finding for finding in find(result, timeline) if finding.where] == [], case.name
+
+
+def test_a_hang_that_ended_is_no_finding():
+    result, timeline = recorded("mirrored_one_step_more")
+    result.events.append(result.events[-1].model_copy(update={"kind": "hang-over"}))
+    assert "hang" not in [finding.code for finding in find(result, timeline)]
+
+
+def test_without_a_finding_the_top_lines_and_ops_are_shown():
+    text = hot_spots_text(*recorded("mirrored_one_step_more.twin"))
+    assert CASES["mirrored_one_step_more"].where in text and "running a graph" in text and "MatMul" in text
+
+
+def test_the_report_shows_source_lines_and_tensor_names_as_text():
+    result, timeline = recorded("coordinator_table_times_mask")
+    profile, markup = timeline.profile, '<img src="x">'
+    profile.stacks = [replace(s, frames=tuple(replace(f, source=markup) for f in s.frames)) for s in profile.stacks]
+    for origin in profile.origins.values():
+        origin.variable, origin.source = origin.variable and f"{markup}{origin.variable}", markup
+    result.findings = find(result, timeline)
+    page, escaped = render_report([(result, timeline)]), "&lt;img src=&#34;x&#34;&gt;"
+    assert "<img" not in page and f"{escaped}words (29 MiB" in page
+    for section in ("verdict", "lines", "flames", "routes"):
+        assert escaped in page.partition(f'id="{section}"')[2].partition("</section>")[0], section
+
+
+@each_case
+def test_the_slices_of_each_track_in_the_trace_lie_inside_each_other(case):
+    ends = {}
+    for entry in chrome_trace(*recorded(case.name))["traceEvents"]:
+        if entry["ph"] == "X":
+            open_ends = [end for end in ends.get(entry["tid"], ()) if end > entry["ts"]]
+            assert entry["dur"] >= 0 and all(entry["ts"] + entry["dur"] <= end for end in open_ends)
+            ends[entry["tid"]] = [*open_ends, entry["ts"] + entry["dur"]]
+    assert len(ends) > 2
+
+
+@pytest.mark.skipif(not TRACE_PROCESSOR, reason="needs Perfetto's trace_processor_shell")
+@pytest.mark.parametrize("name", ["coordinator_table_times_mask", "fit_slow_py_function", "mirrored_one_step_more"])
+def test_perfetto_reads_the_whole_trace(name, tmp_path):
+    from perfetto.trace_processor import TraceProcessor, TraceProcessorConfig
+
+    result, timeline = recorded(name)
+    document, file = chrome_trace(result, timeline), tmp_path / "trace.json"
+    file.write_text(json.dumps(document))
+    kinds = Counter(entry["ph"] for entry in document["traceEvents"])
+    with TraceProcessor(trace=str(file), config=TraceProcessorConfig(bin_path=TRACE_PROCESSOR)) as perfetto:
+
+        def column(query):
+            return [row.x for row in perfetto.query(query)]
+
+        assert column("select name as x from stats where value > 0 and severity in ('error', 'data_loss')") == []
+        assert {node.name for node in result.nodes} <= set(column("select name as x from process"))
+        assert column("select count(*) as x from slice") == [kinds["X"]]
+        assert column("select count(*) as x from counter") == [kinds["C"]]
+        assert any(label.startswith(f"{name}.py:") for label in column("select name as x from slice"))
