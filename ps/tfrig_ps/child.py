@@ -10,9 +10,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import psutil
 
@@ -25,7 +25,8 @@ PIPE_BYTES = 1 << 20
 KILL_SECONDS = 10
 #: Enough for sharded data and many peers. Far more would slow any program that closes every possible file.
 OPEN_FILES = 65_536
-_PR_SET_PTRACER = 0x59616D61
+#: Goes before the command of a script.
+_BECOME = [sys.executable, "-I", "-S", str(Path(__file__).with_name("become.py"))] * (sys.platform == "linux")
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -54,23 +55,6 @@ def preload_tensorflow() -> None:
     first.join()
 
 
-def _prepare_script() -> Callable[[], None] | None:
-    """What a script's new process calls before it becomes the script."""
-    if sys.platform != "linux":
-        return None
-    prctl, agent, has_one_cpu = ctypes.CDLL(None).prctl, os.getpid(), len(os.sched_getaffinity(0)) == 1
-
-    def prepare() -> None:
-        prctl(_PR_SET_PTRACER, agent, 0, 0, 0)  # Ubuntu lets our py-spy read a process only if that has named us
-        # To end an iterator, TensorFlow wakes its autotuning thread and only then marks it as cancelled. On one CPU
-        # that thread runs first and sleeps on, for up to a minute. Under this policy, waking seldom takes the CPU.
-        if has_one_cpu:
-            with suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-    return prepare
-
-
 def thread_environment(allowed_cpus: float, min_inter_op_threads: int = SAFE_INTER_OP_THREADS) -> dict[str, str]:
     """Thread pools that follow the allowance. TensorFlow's own default overlooks a quota."""
     threads = math.ceil(allowed_cpus)
@@ -91,15 +75,15 @@ class Child:
             self._process = _forks.Process(target=server.serve_forked, args=(launch, port, environment, writer))
             self._process.start()
         else:
+            command = [*_BECOME, *launch.command] if launch.command and launch.code else launch.command
             self._process = subprocess.Popen(
-                launch.command or [sys.executable, "-m", server.__name__, launch.model_dump_json(), str(port)],
+                command or [sys.executable, "-m", server.__name__, launch.model_dump_json(), str(port)],
                 cwd=launch.folder,
                 env=os.environ | environment,
                 stdin=subprocess.DEVNULL if launch.command else subprocess.PIPE,
                 stdout=writer.fileno(),
                 stderr=subprocess.STDOUT,
                 process_group=0,
-                preexec_fn=_prepare_script() if launch.command else None,
             )
         self.pid = self._process.pid or 0
         writer.close()

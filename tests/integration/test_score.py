@@ -25,7 +25,8 @@ def another_process_at_work():
 
 
 @pytest.mark.parametrize("machine", ["quiet", "loaded", "quiet-again"])
-def test_nine_in_ten_sick_scripts_get_their_finding_first_and_no_twin_gets_any(rig, machine):
+def test_nine_in_ten_sick_scripts_get_their_finding_first_and_no_twin_gets_any(rig, machine, monkeypatch):
+    monkeypatch.setattr("tfrig.api.run.write_report", lambda *_: None)
     missed, accused = {}, {}
     with another_process_at_work() if machine == "loaded" else nullcontext():
         for case, twin in ((case, twin) for case in CASES.values() for twin in (False, True)):
@@ -35,6 +36,7 @@ def test_nine_in_ten_sick_scripts_get_their_finding_first_and_no_twin_gets_any(r
                 accused[case.name] = result.error or result.findings
             elif not twin and found[:1] != [(case.code, case.where)]:
                 missed[case.name] = found or result.error
+            print(case.name, "twin" * twin, "got", found, flush=True)
             if kept := os.environ.get("TFRIG_TEST_RECORD"):
                 Path(kept, machine).mkdir(parents=True, exist_ok=True)
                 record(run.folder, Path(kept, machine, f"{case.name}{'.twin' * twin}.json.gz"))

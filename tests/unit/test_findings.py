@@ -26,7 +26,9 @@ WORKERS = ("worker-1", "worker-2", "worker-3")
 def made_up(nodes=None, *, seconds=60, on=None, mode="sync", times=None, ready=None, cpus=None, kept=slice(None)):
     """A healthy run, but for ``nodes``: readings, or rates for counters, as numbers or functions of training time."""
     clock, timeline = np.arange(0, SETUP_SECONDS + seconds + 0.2, 0.1), Timeline()
-    result = Result(id="made-up", runtime="docker", setup_seconds=SETUP_SECONDS, train_seconds=seconds)
+    result = Result(
+        id="made-up", status="finished", runtime="docker", setup_seconds=SETUP_SECONDS, train_seconds=seconds
+    )
     result.config = {"on": on} if on else {"mode": mode, "local_steps": "auto"}
     for number, (name, usual) in enumerate(HEALTHY.items()):
         columns = {"seconds": clock}

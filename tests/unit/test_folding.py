@@ -51,6 +51,8 @@ def folded(tmp_path):
         ([f"{TF}ops/script_ops.py:FuncRegistry.__call__", 3], "callback", 3),
         ([5, 3], "generator", 3),
         ([5, 8, 8], "python", 8),
+        ([9, 8], "python", 8),
+        ([5, "/conda/envs/tensorflow/lib/python3.11/site-packages/numpy/core.py:dot"], "python", 5),
         ([9, "/lib/os.py:exists"], "poll", 9),
         ([5, "/lib/queue.py:Queue.get", "/lib/threading.py:Condition.wait"], "queue", 5),
         ([5, "/site-packages/numpy/core.py:dot"], "python", 5),

@@ -147,7 +147,10 @@ class Run:
         explained = explain(self._folder, result)
         write_json(self._folder.result, result, indent=2)
         write_report(self._folder.report, [explained])
-        write_trace(self._folder.trace, explained)
+        if (trace := self._folder.trace).exists():
+            trace = trace.with_name(f"tfrig-{trace.name}")
+            say(f"The script wrote a trace.json of its own, so tfrig's is {trace.name}.")
+        write_trace(trace, explained)
 
 
 def updates(run: Run) -> Iterator[Live]:

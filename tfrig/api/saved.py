@@ -35,7 +35,7 @@ def report(runs: Path, names: Sequence[str]) -> Comparison:
     explained = [explain(folder) for folder in folders]
     page = second[0].path / f"report-beside-{first.path.name}.html" if second else first.report
     write_report(page, explained)
-    if not second:
+    if not second and not first.trace.exists():
         write_trace(first.trace, explained[0])
     return Comparison(runs=[result for result, _ in explained], report=escape_bytes(str(page)))
 

@@ -18,7 +18,8 @@ def explain_hang(snapshot: Snapshot) -> Finding:
     waiting = [p for p in scripts if p.main and p.main.activity in NEEDS_OTHERS]
     first, cause, advice = _replaced(snapshot, waiting) or _absent(snapshot, waiting) or _left(scripts, waiting)
     evidence = f"No progress for {snapshot.still_seconds:.0f} s. {cause} {snapshot.describe()}".replace("  ", " ")
-    if any(p.main and p.main.activity in ("eager", "exit") and len(p.threads) == 1 for p in scripts):
+    ending = [p for p in scripts if p.main and p.main.activity in ("eager", "exit") and len(p.threads) == 1]
+    if ending and all(p in ending or p.finished or p in waiting for p in scripts):
         advice += _AUTOTUNE
     where = next((stack.where for stack in [first.main, *first.threads] if stack and stack.where), None)
     return Finding(code="hang", node=first.node, evidence=evidence.strip(), advice=advice, where=where)

@@ -75,6 +75,7 @@ class Question(BaseModel):
 
 class Answer(BaseModel):
     trace: OpTrace | None = None
+    trace_problem: str | None = None  # why there is none, unless it is only too early for one
     script_profiles: bool = False  # it traces other tasks itself, so they must be left free
     origins: dict[str, Origin] = {}
     variables: list[tuple[str, str, int]] = []  # name, device and bytes

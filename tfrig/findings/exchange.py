@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from tfrig.findings import thresholds as limits
-from tfrig.findings.transfers import traced_exchange
+from tfrig.findings.evidence import Steps
 from tfrig.findings.view import Suspect, View, suspect
 from tfrig.host.text import format_bytes
 
@@ -29,7 +29,7 @@ def _fewer_exchanges(run: View) -> str:
 def ps_bottleneck(run: View) -> Iterator[Suspect]:
     # A slow enough ps keeps a script's workers from ever looking busy.
     span = run.work if run.work.seconds else run.whole._replace(start=run.whole.start + limits.IMPORT_SECONDS)
-    span = run.training if run.inside.scripts else span
+    span = run.training if run.seen.sees_the_work else span
     workers = max((run.load(name, span) for name in run.workers), default=math.nan)
     for name in run.nodes("ps"):
         load, allowed = run.load(name, span), run.mean(name, "allowed_cpus", span)
@@ -79,11 +79,34 @@ def exchange_bound(run: View) -> Iterator[Suspect]:
         if exchange >= limits.EXCHANGE_SHARE * (exchange + compute) and span.seconds:
             evidence = f"A worker spent {exchange:.1f} s exchanging weights and {compute:.1f} s computing, on average."
             yield suspect("exchange-bound", worst, exchange / span.seconds, span, evidence, advice)
-    elif run.timeline.profile.traces:
-        yield from traced_exchange(run)
+    elif run.workers and len(steps := _traced_steps(run)) == len(run.workers):
+        yield from _traced_exchange(run, steps)
     elif run.place and (load := _worker_load(run)) < limits.SATURATED:
         traffic = {name: run.traffic(name, span) for name in run.workers}
         if min(traffic.values()) >= 10 * limits.MIN_BYTES_PER_SECOND:
             worst = max(traffic, key=traffic.__getitem__)
             evidence = f"It moved {format_bytes(traffic[worst])}/s, and no worker was busy over {load:.0%} of the time."
             yield suspect("exchange-bound", worst, 1 - load, span, evidence, advice)
+
+
+def _traced_steps(run: View) -> dict[str, Steps]:
+    traced = {name: run.seen.steps(name, run.training) for name in run.workers if not run.has_gpu(name)}
+    return {name: steps for name, steps in traced.items() if steps}
+
+
+def _traced_exchange(run: View, steps: dict[str, Steps]) -> Iterator[Suspect]:
+    """Workers that are in their steps, and neither compute nor wait for input there."""
+    span, per_second, compute = run.training, run.steps_per_second, max(own.compute for own in steps.values())
+    waiting = {name: own.in_call - own.compute - own.input for name, own in steps.items()}
+    if compute >= limits.LITTLE_COMPUTE or min(waiting.values()) < limits.EXCHANGE_SHARE or not per_second:
+        return
+    known = sum(flow.per_second * (flow.origin.output_bytes or 0) for flow in run.seen.flows(span))
+    counted = sum(run.rate(name, "tx_bytes", span) for name in [*run.workers, *run.nodes("ps")])
+    if (step_bytes := (counted if counted > 0 else known) / per_second) >= limits.MIN_STEP_BYTES:
+        worst, share = max(waiting, key=waiting.__getitem__), fmean(waiting.values())
+        evidence = (
+            f"A step takes {1000 * len(steps) / per_second:.0f} ms and moves {format_bytes(step_bytes)}. The workers "
+            f"spent {share:.0%} of their time on exchange, and none computed over {compute:.0%} of it."
+        )
+        advice = "Take a larger batch or more steps for each exchange. For steps this small, one process is faster."
+        yield suspect("exchange-bound", worst, share, span, evidence, advice, run.seen.driving_line(worst, span))

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from tfrig.common.stacks import Activity
 from tfrig.findings import thresholds as limits
-from tfrig.findings.inside import STEPPING, Line
+from tfrig.findings.evidence import STEPPING, Line
 from tfrig.findings.span import Span
 from tfrig.findings.time_course import find_saw_tooth
 from tfrig.findings.view import Suspect, View, suspect
@@ -35,20 +35,20 @@ def _quoted(line: Line) -> str:
 
 def _drivers(run: View) -> list[str]:
     """The copies of the script whose main thread holds the steps up while it does something else."""
-    inside, span, drivers = run.inside, run.training, []
-    for name in inside.scripts:
-        if name in run.nodes("ps") or inside.share(name, span, STEPPING, main=False).value >= limits.BOUND_SHARE:
+    seen, span, drivers = run.seen, run.training, []
+    for name in seen.scripts:
+        if name in run.nodes("ps") or seen.share(name, span, STEPPING, main=False).value >= limits.BOUND_SHARE:
             continue  # other threads take the steps
         if name in run.nodes("worker"):
-            drivers += [name] * (run.place == "workers" or inside.ran_ops(name))
+            drivers += [name] * (run.place == "workers" or seen.ran_ops(name))
         elif not run.workers or fmean(_in_steps(run, worker) for worker in run.workers) < limits.WAITING:
-            drivers += [name] * (run.place != "all" or not any(inside.stepping_line(w, span) for w in run.workers))
+            drivers += [name] * (run.place != "all" or not any(seen.stepping_line(w, span) for w in run.workers))
     return drivers
 
 
 def _in_steps(run: View, worker: str) -> float:
     """The share of the time in which a worker had a step to run."""
-    traces = run.inside.traces(worker, run.training)
+    traces = run.seen.traces(worker, run.training)
     traced = sum(t.call_seconds for t in traces) / sum(t.seconds for t in traces) if traces else 0
     load = run.load(worker, run.training)
     return max(traced, load if load > 0 else 0, float(run.has_gpu(worker) and not traces))
@@ -70,10 +70,10 @@ def _streamed_input(run: View) -> Iterator[Suspect]:
 
 def _traced_input(run: View) -> Iterator[Suspect]:
     """Steps that wait for a tf.data pipeline."""
-    inside, span = run.inside, run.training
+    seen, span = run.seen, run.training
     for name in run.computers:
-        steps, callbacks = inside.steps(name, span), inside.share(name, span, {"callback"}, main=False)
-        waiting = inside.share(name, span, {"input"})
+        steps, callbacks = seen.steps(name, span), seen.share(name, span, {"callback"}, main=False)
+        waiting = seen.share(name, span, {"input"})
         if steps and steps.input >= limits.BOUND_SHARE:
             if steps.per_second * limits.MIN_WAIT_SECONDS > steps.input:
                 continue
@@ -101,47 +101,44 @@ def _is_full(run: View, name: str) -> bool:
 
 def _pipeline_ops(run: View, name: str) -> Counter[str]:
     """The shares of a node's time in which it computed that went to each line of its input pipeline."""
-    traces, seconds = run.inside.traces(name, run.training), Counter[str]()
+    traces, seconds = run.seen.traces(name, run.training), Counter[str]()
     ops = [op for trace in traces for op in trace.ops if op.op != "_Send" and not op.op.startswith(("Coll", "Iter"))]
     computing = sum(trace.compute_seconds for trace in traces) / (sum(t.covered_seconds for t in traces) or 1)
     total = sum(op.seconds for op in ops) or 1
     for op in ops:
-        if (origin := run.inside.profile.origins.get(op.name)) and origin.in_pipeline:
+        if (origin := run.seen.profile.origins.get(op.name)) and origin.in_pipeline:
             seconds.update({origin.where or "": computing * op.seconds / total})
     return seconds
 
 
 def _slowest_in_pipeline(run: View, name: str) -> tuple[str, str | None, str]:
-    inside, span = run.inside, run.training
-    for line in inside.lines(name, span, _USERS, main=False)[:1] or inside.lines(name, span, {"callback"})[:1]:
+    seen, span = run.seen, run.training
+    for line in seen.lines(name, span, _USERS, main=False)[:1] or seen.lines(name, span, {"callback"})[:1]:
         if line.share.value >= limits.LINE_SHARE:
             cause = f" The pipeline was at {_quoted(line)} {line.share.value:.0%} of the time."
             return cause, line.frame.where, _FASTER_PYTHON
-    waits_at = next(
-        (inside.stepping_line(node, span) for node in [name, *inside.scripts] if node in inside.scripts), None
-    )
     for where, share in _pipeline_ops(run, name).most_common(1):
         if share >= limits.LINE_SHARE / 2 and where:
-            source = next(origin.source for origin in inside.profile.origins.values() if origin.where == where)
+            source = next(origin.source for origin in seen.profile.origins.values() if origin.where == where)
             return f" The pipeline's costliest ops are those of {where} (`{source}`).", where, _FASTER_OPS
-    traces = inside.traces(name, span)
+    traces = seen.traces(name, span)
     # The stages that hand on what another thread makes only wait for it.
     stages = [s for t in traces for s in t.stages.items() if "Prefetch" not in s[0].rpartition("::")[2]]
     slowest = max(stages, key=lambda stage: stage[1], default=None)
     cause = f" Its slowest stage is {slowest[0].rpartition('::')[2]}." if slowest else ""
-    return cause, waits_at, _FASTER_OPS
+    return cause, seen.driving_line(name, span), _FASTER_OPS
 
 
 def _sampled_input(run: View) -> Iterator[Suspect]:
     """A loop that takes its batches from a Python generator, or from a queue that a thread fills."""
-    inside, span = run.inside, run.training
+    seen, span = run.seen, run.training
     for name in _drivers(run):
-        lines = inside.lines(name, span, {"generator", "queue"})
+        lines = seen.lines(name, span, {"generator", "queue"})
         if lines and (share := _holds_up(run, name, {"generator", "queue"}, lines[0])):
             line, evidence = lines[0], f"Its loop waited for the next batch {share:.0%} of the time"
             if line.activity == "queue":
                 evidence += f", on a queue at {line.frame.where}"
-                fillers = inside.lines(name, span, _USERS, main=False)
+                fillers = seen.lines(name, span, _USERS, main=False)
                 line = fillers[0] if fillers and fillers[0].share.value >= limits.LINE_SHARE else line
             evidence += "." if line.activity == "queue" else f". Making the batch takes its time at {_quoted(line)}."
             yield suspect("input-bound", name, share, span, evidence, _FASTER_PYTHON, line.frame.where)
@@ -149,15 +146,13 @@ def _sampled_input(run: View) -> Iterator[Suspect]:
 
 def _holds_up(run: View, name: str, activities: set[Activity], hottest: Line) -> float:
     """The share of a node's time that goes into these between its steps, if that is sure to be large. Else 0."""
-    inside, span = run.inside, run.training
-    share, steps = inside.share(name, span, activities), inside.steps(name, span)
+    seen, span = run.seen, run.training
+    share, steps = seen.share(name, span, activities), seen.steps(name, span)
     if not steps and name not in run.workers:  # a session's calls show only on the workers
-        steps = max(filter(None, (inside.steps(w, span) for w in run.workers)), key=lambda s: s.in_call, default=None)
+        steps = max(filter(None, (seen.steps(w, span) for w in run.workers)), key=lambda s: s.in_call, default=None)
     between = 1 - steps.in_call if steps else 0
     is_sure = share.at_least >= limits.SAMPLED_SHARE or (between >= limits.BOUND_SHARE and share.at_least >= 0.2)
-    # A pause, such as for loading the test data, is no part of the steps.
-    fifths = {min(4, int(5 * (at - span.start) / span.seconds)) for at in hottest.times} if span.seconds else set()
-    return share.value if is_sure and len(fifths) >= 3 else 0
+    return share.value if is_sure and seen.recurs(name, span, hottest) else 0
 
 
 def python_bound(run: View) -> Iterator[Suspect]:
@@ -165,19 +160,14 @@ def python_bound(run: View) -> Iterator[Suspect]:
     yield from sorted(found, key=lambda one: -one.cost_seconds)[:1]
 
 
-def _steps_per_second(run: View) -> float:
-    traces = [trace for name in run.computers for trace in run.inside.traces(name, run.training)]
-    return sum(trace.steps for trace in traces) / sum(trace.seconds for trace in traces) if traces else 0
-
-
 def _own_python(run: View, name: str) -> Iterator[Suspect]:
-    inside, span = run.inside, run.training
+    seen, span = run.seen, run.training
     activities: set[Activity] = {"python", "poll", "callback"}
-    lines = inside.lines(name, span, activities)
+    lines = seen.lines(name, span, activities)
     if not lines or not (share := _holds_up(run, name, activities, lines[0])):
         return
     tooth = find_saw_tooth(run, span)
-    if tooth and _steps_per_second(run) * tooth.period_seconds >= limits.STEPS_IN_A_WAVE:
+    if tooth and run.steps_per_second * tooth.period_seconds >= limits.STEPS_IN_A_WAVE * len(run.computers):
         return  # it is a serial phase
     line = lines[0]
     evidence = f"Between its steps it was in Python {share:.0%} of the time, and at {_quoted(line)} for "
@@ -193,13 +183,14 @@ def _own_python(run: View, name: str) -> Iterator[Suspect]:
 
 def _library_python(run: View, name: str) -> Iterator[Suspect]:
     """Ops that are run one at a time, or a call such as Keras's predict that does much to run one small step."""
-    inside, span = run.inside, run.training
-    lines, steps = inside.lines(name, span, {"eager"}), inside.steps(name, span)
+    seen, span = run.seen, run.training
+    lines, steps = seen.lines(name, span, {"eager"}), seen.steps(name, span)
     if not (lines and steps) or run.has_gpu(name):
         return
-    share = inside.share(name, span, {"eager"})
+    share = seen.share(name, span, {"eager"})
     if (
         share.at_least >= limits.SAMPLED_SHARE
+        and seen.recurs(name, span, lines[0])
         and steps.compute < limits.LITTLE_COMPUTE
         and steps.in_call < limits.WAITING
         and steps.per_second * limits.MIN_OVERHEAD_SECONDS < share.value
@@ -214,18 +205,18 @@ def _library_python(run: View, name: str) -> Iterator[Suspect]:
 
 
 def retracing(run: View) -> Iterator[Suspect]:
-    inside, found = run.inside, []
-    for entry in inside.profile.retraced:
+    seen, found = run.seen, []
+    for entry in seen.profile.retraced:
         times = [
             line.times
-            for line in inside.lines(entry.node, run.whole, {"tracing"}, None)
+            for line in seen.lines(entry.node, run.whole, {"tracing"}, None)
             if line.frame.where == entry.where
         ]
         if entry.traces < limits.MIN_TRACES or not times:
             continue
         ends = [*times[0], *(run.training if run.training.seconds else ())]
         span = Span(min(ends), max(ends))
-        line = next(one for one in inside.lines(entry.node, span, {"tracing"}, None) if one.frame.where == entry.where)
+        line = next(one for one in seen.lines(entry.node, span, {"tracing"}, None) if one.frame.where == entry.where)
         # Each new graph is also optimised as it first runs, which the samples count as running it.
         if line.share.at_least >= limits.MIN_COST_SHARE:
             evidence = f"The tf.function {entry.function} was traced {entry.traces:,} times by {_quoted(line)}, which "

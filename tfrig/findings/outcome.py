@@ -27,6 +27,6 @@ def not_learning(run: View) -> Iterator[Suspect]:
                     f" The gradients of the {len(run.workers)} workers are summed, so divide each one's loss by the "
                     "global batch size, as tf.nn.compute_average_loss does."
                 )
-        where = run.inside.stepping_line(loss.node, run.whole)
+        where = run.seen.stepping_line(loss.node, run.whole)
         finding = Finding(code="not-learning", node=loss.node, evidence=evidence, advice=advice, where=where)
         yield Suspect(finding, math.inf, run.whole)

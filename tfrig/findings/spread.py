@@ -10,6 +10,8 @@ from tfrig.common.stacks import listed
 from tfrig.findings import thresholds as limits
 from tfrig.findings.view import Suspect, View, suspect
 
+_SCHEDULE_MANY = "Schedule many steps, then call join() once, and fetch the results after that."
+
 
 def not_distributed(run: View) -> Iterator[Suspect]:
     yield from _all_on_the_chief(run)
@@ -21,22 +23,16 @@ def _all_on_the_chief(run: View) -> Iterator[Suspect]:
     if run.place != "chief" or not run.workers:
         return
     (chief,) = run.nodes("trainer")
-    span, inside = run.whole, run.inside
-    if inside.scripts:  # then importing, building a model and Python's own work can be told from steps
-        span = run.training
-        steps = inside.steps(chief, span)
-        computes = (
-            steps.compute > limits.LITTLE_COMPUTE
-            if steps
-            else inside.ran_ops(chief) and inside.share(chief, span, {"step"}).value > limits.BOUND_SHARE
-        )
-        if not (computes or (steps and inside.updates_variables(chief))) or any(map(inside.ran_ops, run.workers)):
-            return
-    elif run.busy_from(run.nodes("worker")) or run.result.status == "failed":
+    seen, others_named = run.seen, run.workers + run.nodes("ps")
+    if seen.sees_the_work and _steps_on_the_chief(run, chief):
+        # A ps that only serves the chief's variables does no work of its own.
+        span, others_named = run.training, run.workers
+    elif _leaves_the_cluster_alone(run, chief):
+        span = run.whole
+    else:
         return
-    own = run.cpus(chief, span)
-    # A ps that only serves the chief's variables does no work of its own.
-    others = sum(run.cpus(name, span) for name in run.workers + ([] if inside.scripts else run.nodes("ps")))
+    own, others = run.cpus(chief, span), sum(run.cpus(name, span) for name in others_named)
+    who = "the workers" if others_named == run.workers else "all the other nodes"
     idle_overhead = limits.IDLE_NODE_CPUS * len(run.workers + run.nodes("ps"))
     if own >= limits.BUSY_CPUS and own >= limits.SOLE_SHARE * (own + others - idle_overhead):
         yield suspect(
@@ -45,21 +41,36 @@ def _all_on_the_chief(run: View) -> Iterator[Suspect]:
             1 - 1 / (len(run.workers) + 1),
             span,
             f"The work was not distributed: the chief used {own * span.seconds:.1f} CPU seconds, and "
-            f"{'the workers' if inside.scripts else 'all the other nodes'} together {others * span.seconds:.1f}.",
+            f"{who} together {others * span.seconds:.1f}.",
             "Build the model under a tf.distribute strategy made from TF_CONFIG, and run its steps through that.",
-            inside.stepping_line(chief, span),
+            seen.stepping_line(chief, span),
         )
 
 
+def _steps_on_the_chief(run: View, chief: str) -> bool:
+    steps = run.seen.steps(chief, run.training)
+    computes = steps is not None and (steps.compute > limits.LITTLE_COMPUTE or run.seen.updates_variables(chief))
+    return computes and run.training.seconds >= limits.MIN_SECONDS and not any(map(run.seen.ran_ops, run.workers))
+
+
+def _leaves_the_cluster_alone(run: View, chief: str) -> bool:
+    """A script that fails or hangs may only not have got that far."""
+    if run.busy_from(run.nodes("worker")) or run.result.status == "failed" or run.hang:
+        return False
+    seen = run.seen
+    was_used = any(cost.task != chief for cost in run.timeline.ops) or seen.lines(chief, run.whole, {"connect"})
+    return not seen.sees_the_work or (seen.after_start.seconds >= limits.MIN_COST_SECONDS and not was_used)
+
+
 def _copies_alone(run: View) -> Iterator[Suspect]:
-    inside, span = run.inside, run.training
-    copies = [name for name in run.workers if name in inside.scripts and inside.updates_variables(name)]
-    if len(copies) < 2 or any(trace.transfers for name in copies for trace in inside.traces(name, span)):
+    seen, span = run.seen, run.training
+    copies = [name for name in run.workers if name in seen.scripts and seen.updates_variables(name)]
+    if len(copies) < 2 or any(trace.transfers for name in copies for trace in seen.traces(name, span)):
         return
     # Traces may miss an exchange that comes only after many steps. Byte counters do not.
     received = max(run.rate(name, "rx_bytes", span) for name in copies)
     if received < limits.HEARTBEAT_BYTES_PER_SECOND or (
-        math.isnan(received) and not any(trace.transfers for trace in inside.profile.traces)
+        math.isnan(received) and not any(trace.transfers for trace in seen.profile.traces)
     ):
         yield suspect(
             "not-distributed",
@@ -69,13 +80,13 @@ def _copies_alone(run: View) -> Iterator[Suspect]:
             f"The work was not distributed: {listed(copies)} each trained a model of its own for {span.seconds:.0f} s, "
             "and the copies exchanged nothing.",
             "Create a MultiWorkerMirroredStrategy first, and build and compile the model inside strategy.scope().",
-            inside.stepping_line(copies[0], span),
+            seen.stepping_line(copies[0], span),
         )
 
 
 def _takes_part(run: View, name: str) -> bool:
     """A copy of a script that runs its steps, however little CPU it needs while it waits for another."""
-    return name in run.inside.scripts and (run.inside.ran_ops(name) or bool(run.inside.stepping_line(name, run.work)))
+    return name in run.seen.scripts and (run.seen.ran_ops(name) or bool(run.seen.stepping_line(name, run.work)))
 
 
 def _all_on_one_worker(run: View) -> Iterator[Suspect]:
@@ -118,29 +129,32 @@ def idle_worker(run: View) -> Iterator[Suspect]:
 
 
 def workers_take_turns(run: View) -> Iterator[Suspect]:
-    inside, span = run.inside, run.training
+    seen, span = run.seen, run.training
     for chief in run.nodes("trainer") if run.place in ("chief", "all") and len(run.workers) > 1 else ():
-        steps, waits = inside.steps(chief, span), inside.lines(chief, span, {"fetch"})
+        steps, waits = seen.steps(chief, span, least_steps=3), seen.lines(chief, span, {"fetch"})
         if waits and steps and steps.per_second:  # a coordinator, whose own trace shows every step that is out
-            waiting = inside.share(chief, span, {"fetch"})
+            waiting = seen.share(chief, span, {"fetch"})
             if steps.at_once < limits.ONE_AT_A_TIME and min(steps.stepping, waiting.value) >= limits.BOUND_SHARE:
                 evidence = (
                     f"It waits for each step at {waits[0].frame.where} (`{waits[0].frame.source}`) before it schedules "
                     f"the next, so only one of the {len(run.workers)} workers works at a time."
                 )
-                advice = "Schedule many steps, then call join() once, and fetch the results after that."
                 cost = 1 - 1 / len(run.workers)
-                yield suspect("workers-take-turns", chief, cost, span, evidence, advice, waits[0].frame.where)
-        elif not waits and (overlap := _overlap(run)) is not None and overlap < limits.ONE_AT_A_TIME:
+                yield suspect("workers-take-turns", chief, cost, span, evidence, _SCHEDULE_MANY, waits[0].frame.where)
+        elif (overlap := _overlap(run)) is not None and overlap < limits.ONE_AT_A_TIME:
             evidence = f"While any of the {len(run.workers)} workers computed, {overlap:.2f} did on average."
-            advice = "Run all the replicas' steps in one session.run, or each from a thread or a process of its own."
-            where = inside.stepping_line(chief, span)
+            advice = (
+                _SCHEDULE_MANY
+                if waits
+                else "Run all the replicas' steps in one session.run, or each from a thread or a process of its own."
+            )
+            where = seen.stepping_line(chief, span)
             yield suspect("workers-take-turns", chief, 1 - 1 / len(run.workers), span, evidence, advice, where)
 
 
 def _overlap(run: View) -> float | None:
     """How many workers compute while any does, if several do and between them they are busy."""
-    traces = {name: run.inside.traces(name, run.training) for name in run.workers}
+    traces = {name: run.seen.traces(name, run.training) for name in run.workers}
     busy = [[(t.start + a, t.start + b) for t in own for a, b in t.busy] for own in traces.values()]
     seconds = sorted(map(covered, busy))
     traced = max(sum(trace.seconds for trace in own) for own in traces.values())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfrig.findings import thresholds as limits
-from tfrig.findings.inside import STEPPING
+from tfrig.findings.evidence import STEPPING
 from tfrig.findings.span import Span
 from tfrig.findings.view import Suspect, View, suspect
 from tfrig.host.text import format_bytes
@@ -58,7 +58,7 @@ def serial_phase(run: View) -> Iterator[Suspect]:
     # Waves that are there as far back as they can be seen are taken to have been there before.
     from_the_start = span.start < end.start <= troughs[0].start < end.start + 2 * tooth.period_seconds
     node = max(at_work, key=at_work.__getitem__)
-    lines = [line for line in run.inside.lines(node, span) if line.activity not in {*STEPPING, "wait"}]
+    lines = [line for line in run.seen.lines(node, span) if line.activity not in {*STEPPING, "wait"}]
     yield suspect(
         "serial-phase",
         node,
@@ -100,8 +100,11 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
         run.whole.start, max(starts[:2], default=0) if len(starts) >= min(2, len(run.workers)) else run.whole.end
     )
     (chief,) = run.nodes("trainer")
-    lines = run.inside.lines(chief, run.whole, {"variables"})
-    if run.inside.scripts and sum(line.share.value for line in lines) * run.whole.seconds < limits.VARIABLES_SECONDS:
+    lines = run.seen.lines(chief, run.whole, {"variables"})
+    if (
+        run.seen.sees_the_work
+        and sum(line.share.value for line in lines) * run.whole.seconds < limits.VARIABLES_SECONDS
+    ):
         return  # the time went into something else
     on_chief = run.cpus(chief, span) * span.seconds
     # Without what a ps uses when idle, which the first seconds of any script show. A health check may fall into
@@ -137,8 +140,8 @@ def memory_growth(run: View) -> Iterator[Suspect]:
     for node in run.result.nodes:
         began = run.busy_from([node.name]) if run.place in ("workers", "all") else []  # it may have been late
         start = max([run.whole.start, *began]) + (limits.IMPORT_SECONDS if run.place else 0)
-        if run.inside.scripts:
-            start = (run.training if run.training.seconds else run.inside.after_start).start + limits.WARM_UP_SECONDS
+        if run.seen.sees_the_work:
+            start = (run.training if run.training.seconds else run.seen.after_start).start + limits.WARM_UP_SECONDS
         times = Span(start, max(start, run.whole.end)).steps()
         # Up to its peak, since a process that is ending gives its memory back.
         memory = np.nan_to_num(run.at(node.name, "memory_bytes", times))

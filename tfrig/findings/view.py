@@ -11,7 +11,7 @@ from tfrig.common.record import Finding, Result, Role
 from tfrig.common.stacks import Snapshot
 from tfrig.common.timeline import Sample, Timeline
 from tfrig.findings import thresholds as limits
-from tfrig.findings.inside import Inside
+from tfrig.findings.evidence import Evidence
 from tfrig.findings.span import Floats, Span
 
 
@@ -47,7 +47,7 @@ class View:
         self.whole = Span(start, start + (result.train_seconds or 0.0))
         if self.hang:
             self.whole = self.whole.within(Span(start, self.hang.seconds - self.hang.still_seconds))
-        self.inside = Inside(timeline, self.whole)
+        self.seen = Evidence(timeline, self.whole)
         kinds = ("worker-lost", "worker-joined", "out-of-memory", "ps-lost", "ps-recovered")
         self._changes = [
             event for event in result.events if event.kind in kinds and start < event.seconds < self.whole.end
@@ -92,17 +92,35 @@ class View:
     def work(self) -> Span:
         """The part of the run in which the workers should be busy: for a script, not its start-up."""
         start = self.whole.start + (limits.IMPORT_SECONDS if self.place else 0)
-        if self.inside.scripts:
-            start = self.inside.training.start
+        if self.seen.sees_the_work:
+            start = self.seen.training.start
         if self.place == "chief":
             # From the second busy worker, if there is one. The first may only be a session's master, setting up.
             start = max(self.busy_from(self.workers)[:2], default=self.whole.end)
-        return Span(start, self.steady.end).within(self.training if self.inside.scripts else self.steady)
+        return Span(start, self.steady.end).within(self.training if self.seen.sees_the_work else self.steady)
 
     @cached_property
     def training(self) -> Span:
         """The steady part of a script's steps, as its stacks and traces show them."""
-        return self.inside.training.within(self.steady)
+        return self.seen.training.within(self.steady)
+
+    @cached_property
+    def steps_per_second(self) -> float:
+        """Of all the nodes that compute, together, as their op traces show them."""
+        traced = [self.seen.traces(name, self.training) for name in self.computers]
+        return sum(sum(t.steps for t in own) / seconds for own in traced if (seconds := sum(t.seconds for t in own)))
+
+    @cached_property
+    def compute_share(self) -> float | None:
+        """The share of the time in which the busiest worker computed, where that was traced."""
+        shares = []
+        for name in self.workers:
+            traces, steps = self.seen.traces(name, self.training), self.seen.steps(name, self.training)
+            if (seconds := sum(trace.seconds for trace in traces)) < limits.MIN_TRACED_SECONDS:
+                return None
+            on_cpu = steps.compute if steps else sum(trace.compute_seconds for trace in traces) / seconds
+            shares.append(max(on_cpu, self.mean(name, "gpu_use", self.training)) if self.has_gpu(name) else on_cpu)
+        return max(shares, default=None)
 
     def has_gpu(self, name: str) -> bool:
         """Its ops' times on the host then say nothing of its work."""

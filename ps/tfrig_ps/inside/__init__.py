@@ -16,6 +16,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,8 @@ def start() -> None:
     def write(name: str, content: bytes) -> None:
         with suppress(OSError):
             if os.getpid() == pid:
-                (partial := folder / f"{name}.{_thread.get_ident()}").write_bytes(content)
-                partial.replace(folder / name)
+                (draft := folder / f"{name}.{_thread.get_ident()}").write_bytes(content)
+                draft.replace(folder / name)
 
     graphs, profiler = Graphs(OwnCode(code), write), Profiler(folder, write)
     sys.meta_path.insert(0, hook := _OnImport([graphs.watch, profiler.watch_sessions, profiler.watch_client]))
@@ -56,7 +57,10 @@ def _serve(folder: Path, write: Callable[[str, bytes], None], profiler: Profiler
         for line in requests:
             try:
                 request = json.loads(line)
-                answer = profiler.trace(request["seconds"]) if "seconds" in request else graphs.describe(request["ops"])
+                if "seconds" in request:
+                    answer = profiler.trace(request["seconds"])
+                else:
+                    answer = profiler.unless_exiting(partial(graphs.describe, request["ops"]))
             except Exception as error:
                 answer = {"error": f"{type(error).__name__}: {error}"}
             write("answer", json.dumps(answer).encode())
@@ -64,14 +68,19 @@ def _serve(folder: Path, write: Callable[[str, bytes], None], profiler: Profiler
 
 def _watch_tf_config(write: Callable[[str, bytes], None]) -> None:
     """At once, since a process that then hangs may never let another thread run."""
-    putenv = os.putenv
+    putenv, unsetenv = os.putenv, os.unsetenv
 
     def noting(name: Any, value: Any) -> None:
         putenv(name, value)
         if os.fsencode(name) == b"TF_CONFIG":
             write("tf_config", os.fsencode(value))
 
-    os.putenv = noting
+    def noting_removal(name: Any) -> None:
+        unsetenv(name)
+        if os.fsencode(name) == b"TF_CONFIG":
+            write("tf_config", b"{}")
+
+    os.putenv, os.unsetenv = noting, noting_removal
 
 
 class _OnImport:

@@ -28,7 +28,7 @@ class Profiler:
         self._running = threading.Lock()
         self._give_way = threading.Event()
         self._free_at = 0.0
-        self._script_traces_others = False
+        self._script_traces_others = self._is_exiting = False
 
     def trace(self, seconds: float) -> dict[str, Any]:
         """Leaves an XSpace under "trace", unless TensorFlow is not imported yet or the script is profiling."""
@@ -46,6 +46,11 @@ class Profiler:
             del session  # the profiler is free only now
         return {"start": start, "start_ns": start_ns, "end": end, "cost": time.thread_time() - cpu_before}
 
+    def unless_exiting(self, call: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """For other calls into TensorFlow, which Python's end must not cut short either."""
+        with self._running:
+            return {} if self._is_exiting else call()
+
     def watch_sessions(self) -> bool:
         module: Any = sys.modules.get(_SESSIONS)
         if not self._new_session and hasattr(module, "ProfilerSession"):
@@ -56,13 +61,18 @@ class Profiler:
                 return new_session(*arguments)
 
             module.ProfilerSession = scripts_own
-            atexit.register(self._stand_back, float("inf"))  # no thread may be in TensorFlow while Python ends
+            module.start_server = self._for_good(module.start_server)
+            atexit.register(self._exit)
         return bool(self._new_session)
 
     def watch_client(self) -> bool:
         module: Any = sys.modules.get(_CLIENT)
-        if not (trace := getattr(module, "trace", None)):
-            return False
+        if trace := getattr(module, "trace", None):
+            module.trace = self._for_good(trace)
+        return bool(trace)
+
+    def _for_good(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """After this call a script may have any task traced at any time, so tfrig stops tracing all of them."""
 
         def scripts_own(*arguments: Any, **named: Any) -> Any:
             if not self._script_traces_others:
@@ -70,10 +80,14 @@ class Profiler:
                 self._write("script_profiles", b"yes")
                 self._stand_back(float("inf"))
                 time.sleep(_OTHERS_SECONDS)
-            return trace(*arguments, **named)
+            return call(*arguments, **named)
 
-        module.trace = scripts_own
-        return True
+        return scripts_own
+
+    def _exit(self) -> None:
+        """A thread that is in TensorFlow while Python ends would abort the process."""
+        self._is_exiting = True
+        self._stand_back(float("inf"))
 
     def _stand_back(self, seconds: float) -> None:
         self._free_at = max(self._free_at, time.monotonic() + seconds)

@@ -36,7 +36,7 @@ _ACTIVITIES: list[tuple[Activity, str]] = [
     ("step", rf"{_TF}(eager/polymorphic_function/atomic_function\.py:\w+|client/session\.py:_do_run)$"),
     ("collective", rf"{_TF}(ops/\w*collective_ops|distribute/cross_device_utils)\.py:"),
     ("serve", rf"{_TF}training/server_lib\.py:join$"),
-    ("eager", r"/(tensorflow|keras|tf_keras)/"),
+    ("eager", r"/(tensorflow/(python|_api)|(tf_)?keras/src)/"),
     ("exit", r"/threading\.py:_shutdown$|/util\.py:_exit_function$"),
     ("queue", r"/(queue|multiprocessing/queues)\.py:get$|/multiprocessing/pool\.py:next$"),
     ("wait", r"/(threading|subprocess|multiprocessing/\w+)\.py:_?(wait|join|communicate|recv|acquire)\w*$"),
@@ -58,7 +58,7 @@ def fold(raw: Sequence[RawFrame], code: OwnCode, is_main: bool) -> Stack:
         activity = _activity(below)
         if activity in ("python", "eager", "queue", "wait") and any(map(_CALLBACK.search, labels)):
             activity = "callback"
-        elif activity == "python" and any(frame.line in _read(frame.path).polling for frame in own):
+        elif activity == "python" and any(frame.line in _read(frame.path).polling for frame in own[-1:]):
             activity = "poll"
         elif activity == "python" and any(frame.line in _read(frame.path).yielding for frame in own):
             activity = "generator"

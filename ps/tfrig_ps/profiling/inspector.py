@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from tfrig.common.errors import TfrigError
 from tfrig.common.profile import MAX_TRACE_SECONDS, OpTrace, Origin, Retraced, StackWindow
 from tfrig.common.protocol import Answer, Launch, Question
 from tfrig.common.stacks import Position, Stack
@@ -39,6 +40,7 @@ class Inspector:
         self._windows: deque[StackWindow] = deque(maxlen=100)
         self._recording: spy.Recording | None = None
         self._spent_seconds = self._spent_inside_seconds = 0.0
+        self._failures = 0  # in a row
         self._stopping = threading.Event()
         self._usage: ProcessUsage
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -67,7 +69,10 @@ class Inspector:
         if question.position:
             answer.position = self._position()
         if question.trace_seconds:
-            answer.trace = self._trace(min(question.trace_seconds, MAX_TRACE_SECONDS))
+            try:
+                answer.trace = self._trace(min(question.trace_seconds, MAX_TRACE_SECONDS))
+            except Exception as error:  # whatever this TensorFlow's profiler does, the run goes on
+                answer.trace_problem = str(error) or type(error).__name__
         if question.ops:
             found = self._link.ask({"ops": question.ops}, self._usage.is_alive)
             answer.origins = {name: Origin(**facts) for name, facts in found.get("origins", {}).items()}
@@ -84,7 +89,8 @@ class Inspector:
 
     def close(self) -> None:
         self._stopping.set()
-        while self._watcher.is_alive():  # each of its waits has a deadline
+        deadline = time.monotonic() + spy.STOP_SECONDS
+        while self._watcher.is_alive() and time.monotonic() < deadline:
             if recording := self._recording:
                 recording.kill()
             self._watcher.join(0.05)
@@ -93,7 +99,7 @@ class Inspector:
     def _position(self) -> Position:
         position = Position(state="running" if self._is_script else "serving", listening=self._usage.listening())
         own = (self._link.read("tf_config") or b"").decode(errors="replace")[:100_000]
-        position.own_tf_config = own if own and own != self._given_tf_config else None
+        position.own_tf_config = own if own and _cluster_of(own) != _cluster_of(self._given_tf_config) else None
         try:
             position.threads = spy.dump(self._python_pid(), self._code) if self._is_script else []
             if position.threads and not position.threads[0].frames and self._link.read("exiting"):
@@ -109,7 +115,10 @@ class Inspector:
         # The profiler would start CUDA, and then a script could no longer choose its GPUs.
         if self._has_gpu and not _has_opened_a_gpu(self._python_pid()):
             return None
+        self._link.take_trace()  # one that came too late
         done = self._link.ask({"seconds": seconds}, self._usage.is_alive)
+        if "error" in done:
+            raise TfrigError(done["error"])
         if (data := self._link.take_trace()) is None or "start" not in done:
             return None
         trace, cpu_before = OpTrace(start=done["start"], seconds=done["end"] - done["start"]), time.thread_time()
@@ -123,16 +132,15 @@ class Inspector:
         return int(self._link.read("pid") or self._usage.pid)
 
     def _watch(self) -> None:
-        failures = 0
         while True:
             stopping = self._stopping.wait(TICK_SECONDS)
             self._usage.update()
             if self._is_script and self._profiles and not self.cannot_attach:
                 try:
                     self._tend_recording(stopping)
-                except spy.CannotAttach as problem:
-                    failures += 1
-                    if failures >= ATTACH_TRIES and not self._link.read("exiting"):
+                except Exception as problem:  # this thread must go on, or the process would seem idle
+                    self._failures += 1
+                    if self._failures >= ATTACH_TRIES and not self._link.read("exiting"):
                         self.cannot_attach = str(problem)
             if stopping:
                 return
@@ -149,11 +157,21 @@ class Inspector:
             try:
                 if window := recording.finish(self._code, ended_at):
                     self._windows.append(window)
+                    self._failures = 0
             finally:
                 self._recording = None
                 self._spent_seconds += recording.cpu_seconds()
         if not (self._stopping.is_set() or ended_at):
             self._recording = spy.Recording(self._python_pid(), rate, self._link.folder)
+
+
+def _cluster_of(tf_config: str | None) -> object:
+    """What decides whom a task waits for. A script may add other settings."""
+    try:
+        config = json.loads(tf_config or "{}")
+        return config.get("cluster"), config.get("task")
+    except (ValueError, AttributeError):
+        return tf_config
 
 
 def _has_opened_a_gpu(pid: int) -> bool:

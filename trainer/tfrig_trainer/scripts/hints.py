@@ -65,10 +65,13 @@ def explain_failure(failure: Failure) -> str:
     return f"The script failed on {node}{f' at {at[0]}' if at else ''}: {reason}. {others}{hint}"
 
 
-def mirrored_alone(snapshot: Snapshot) -> str | None:
-    """Under --on chief, the other nodes only serve, and never join a chief that builds this strategy."""
+def mirrored_alone(snapshot: Snapshot, port: int) -> str | None:
+    """Under --on chief, the other nodes only serve, and never join a chief that builds this strategy.
+
+    That it listens on the port that it was given shows that it is this cluster which it waits for.
+    """
     chief = snapshot.positions[0]
-    if chief.main and chief.main.activity == "mirror" and not chief.own_tf_config:
+    if chief.main and chief.main.activity == "mirror" and port in chief.listening and not chief.own_tf_config:
         return f"The script would wait for ever at {chief.main.where}. {ON_WORKERS}"
     return None
 

@@ -21,11 +21,11 @@ from tfrig_trainer.nodes.loss import NodeLoss
 from tfrig_trainer.record.channel import Channel, Interrupted
 from tfrig_trainer.record.recorder import Recorder
 from tfrig_trainer.record.requests import answer_requests
+from tfrig_trainer.scripts.hang_watch import HangWatch
 from tfrig_trainer.scripts.hints import Failure, explain_failure, involves_others, mirrored_alone
 from tfrig_trainer.scripts.losses import LossWatch
 from tfrig_trainer.scripts.output import ScriptOutput
 from tfrig_trainer.scripts.positions import take_snapshot
-from tfrig_trainer.scripts.stillness import HangWatch
 from tfrig_trainer.scripts.task import Task
 from tfrig_trainer.scripts.tracing import Tracer
 
@@ -154,8 +154,10 @@ class ScriptRun:
                     f"{self._record_positions('timeout').describe()} See its output, or raise --timeout."
                 )
             hangs.check()
-            if self._script.on == "chief" and hangs.last and (advice := mirrored_alone(hangs.last)):
-                raise TfrigError(advice)
+            if self._script.on == "chief" and hangs.last:
+                port = int(self._cluster["chief"][0].rpartition(":")[2])
+                if advice := mirrored_alone(hangs.last, port):
+                    raise TfrigError(advice)
             if hangs.hang and self._script.fail_on_hang:
                 raise TfrigError("The script made no progress, and was stopped because of --fail-on hang.")
             time.sleep(0.05)
@@ -223,6 +225,6 @@ class ScriptRun:
                     link.unlink()
             with suppress(OSError):  # unless the script wrote there
                 folder.script_cwd.rmdir()
-            for path in (folder.result, folder.report, folder.trace):  # tfrig is about to write its own
+            for path in (folder.result, folder.report):  # tfrig is about to write its own
                 if path.exists():
                     path.rename(path.with_name(f"script-{path.name}"))

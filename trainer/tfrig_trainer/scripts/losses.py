@@ -18,7 +18,7 @@ _LOSS = re.compile(
     re.IGNORECASE,
 )
 #: These start at infinity, or are NaN for lack of data, in a script that learns well.
-_OTHER = re.compile(r"val|test|eval|best|min_|lowest|prev|scale|time", re.IGNORECASE)
+_OTHER = re.compile(r"val|test|eval|best|min_|lowest|prev|max|clip|limit|thresh|scale|time", re.IGNORECASE)
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -27,6 +27,7 @@ class Series:
     first: float | None = None
     bad: BadLoss | None = None
     is_finite: bool = True
+    is_sure: bool = False  # one large or infinite figure may be a setting or a sum
 
 
 class LossWatch:
@@ -39,14 +40,17 @@ class LossWatch:
         with self._lock:
             for line in (_ESCAPES.sub("", line[:LINE_CHARACTERS]) for line in lines if _may_tell(line)):
                 for before, name, number in _LOSS.findall(line):
-                    key = node, name.lower()
+                    key = node, (before * before.strip().isalpha() + name).lower()
                     if not _OTHER.search(before + name) and (key in self._series or len(self._series) < NAMES_KEPT):
-                        self._add(self._series.setdefault(key, Series()), node, line.strip(), float(number))
-            bad = [series.bad for series in self._series.values() if series.bad]
+                        value = float(number)
+                        if "loss" in key[1] or not math.isfinite(value) or value < DIVERGED:  # a cost may be in ms
+                            self._add(self._series.setdefault(key, Series()), node, line.strip(), value)
+            bad = [series.bad for series in self._series.values() if series.bad and series.is_sure]
             self._report(min(bad, key=lambda loss: loss.seconds, default=None))
 
     def _add(self, series: Series, node: str, line: str, value: float) -> None:
         is_finite = math.isfinite(value)
+        series.is_sure = math.isnan(value) or bool(series.bad) or (not is_finite and series.first is not None)
         if is_finite and series.first is None:
             series.first = value
         if is_finite and (not series.first or value < DIVERGED * max(1, abs(series.first))):

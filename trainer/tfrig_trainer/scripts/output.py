@@ -9,8 +9,11 @@ from tfrig_trainer.scripts.losses import LossWatch
 
 #: A line that is still open, such as a progress bar, is shown at most this often, and less so the longer it stays open.
 REDRAW_SECONDS = 2.0
-#: What every import of TensorFlow prints twice, at any log level. It is kept in the node's log.
-_BANNER = re.compile(r"^WARNING: All log messages before absl|port\.cc:\d+\] oneDNN custom operations are on")
+#: What every import of TensorFlow prints twice, and each op trace at the lowest log level. The node's log has it.
+_BANNER = re.compile(
+    r"^WARNING: All log messages before absl|port\.cc:\d+\] oneDNN custom operations are on"
+    r"|profiler_session\.cc:\d+\] Profiler session|save_profile\.cc:\d+\] .*/tfrig-profile-"
+)
 #: TensorFlow's own log, which goes on while it waits.
 _LOGGED = re.compile(r"[IWEF]\d{4} \d|\d{4}-\d\d-\d\d [\d:.]+: [IWEF] |(INFO|WARNING|ERROR):(tensorflow|absl):")
 

@@ -32,7 +32,10 @@ def _absent(given: dict[str, Position], positions: list[Position]) -> Iterator[t
     """Told from the ports that the tasks listen on. No address is dialled, since a script may name any."""
     on_one_host = all(address.rpartition(":")[0] in _LOOPBACK for address in given)
     for position in positions:
-        if not position.main or position.main.activity not in ("mirror", "connect", "variables", "step"):
+        activity = position.main and position.main.activity
+        connects = activity in ("mirror", "connect")
+        # A session connects in its first step. Where no task serves, a step waits for something else.
+        if not (connects or (activity in ("variables", "step") and any(other.listening for other in positions))):
             continue
         listed = _tasks_of(position.own_tf_config) or {p.task or "": address for address, p in given.items()}
         for task, address in listed.items():
@@ -43,6 +46,8 @@ def _absent(given: dict[str, Position], positions: list[Position]) -> Iterator[t
                 hosts = [given[address]]
             else:
                 hosts = (positions if on_one_host else [position]) if host in _LOOPBACK else []
+            if not connects and any(other.finished for other in hosts):
+                continue
             if not any(other.state == "unknown" or port in map(str, other.listening) for other in hosts):
                 yield task, address[:200]
 

@@ -18,6 +18,7 @@ EARLY_TRACES = 4
 MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.5, 30.0
 #: After this long without work, the tasks are traced without a pause. That costs nothing, and shows any op that runs.
 IDLE_SECONDS = 2.0
+TRIES = 3
 OPS_LOOKED_UP, NAME_CHARACTERS, LOOK_UPS = 10, 50_000, 20
 
 
@@ -54,7 +55,7 @@ class Tracer:
         self._stopping.set()
 
     def _run(self) -> None:
-        plan, due_at = Plan(), 0.0
+        plan, due_at, failures = Plan(), 0.0, 0
         while not self._stopping.wait(0.1):
             running = [task for task in self._tasks if task.is_running]
             is_idle = all(task.node.idle_seconds() > IDLE_SECONDS for task in running)
@@ -63,7 +64,11 @@ class Tracer:
             seconds = MAX_TRACE_SECONDS if is_idle else plan.trace_seconds
             answers = [call.result() for call in [task.node.inspect(trace_seconds=seconds) for task in running]]
             if any(answer.script_profiles for answer in answers):
-                detail = "The script traces other tasks itself, so tfrig takes no more op traces."
+                detail = "The script uses the profiler across tasks itself, so tfrig takes no more op traces."
+                return self._recorder.event("no-traces", None, detail)
+            problem = next(filter(None, (answer.trace_problem for answer in answers)), None)
+            if (failures := (failures + 1) * bool(problem)) == TRIES:
+                detail = f"Ops cannot be traced: {problem}. The run goes on without further traces."
                 return self._recorder.event("no-traces", None, detail)
             traces = [answer.trace for answer in answers if answer.trace]
             self._record(traces, complete=len(traces) == len(running))

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from tfrig.common.profile import OpTrace, Origin, StackSample
@@ -67,7 +68,11 @@ class Flow(NamedTuple):
     origin: Origin
 
 
-class Inside:
+def _shows_steps(trace: OpTrace, least: int = 1) -> bool:
+    return max(trace.steps, sum(op.runs for op in trace.ops if _UPDATE.search(op.op))) >= least
+
+
+class Evidence:
     def __init__(self, timeline: Timeline, whole: Span) -> None:
         self.profile, self._ops, self._whole = timeline.profile, timeline.ops, whole
         stacks = self.profile.stacks
@@ -77,6 +82,12 @@ class Inside:
         }
         #: The nodes whose stacks were sampled.
         self.scripts = [node for node, samples in self._samples.items() if samples]
+
+    @cached_property
+    def sees_the_work(self) -> bool:
+        """False without samples, and for a script that waits for a process of its own, which is not sampled."""
+        waits = (self.share(node, self.after_start, {"wait"}).value >= limits.BOUND_SHARE for node in self.scripts)
+        return bool(self.scripts) and bool(self.training.seconds or not any(waits))
 
     def samples(self, node: str, span: Span, main: bool | None = True) -> Iterator[tuple[StackSample, Stack]]:
         """Of the main thread, of the others, or with None of all."""
@@ -105,7 +116,7 @@ class Inside:
             if stack.activity in STEPPING
         ]
         for trace in self.profile.traces:
-            if trace.steps >= 3 or sum(op.runs for op in trace.ops if _UPDATE.search(op.op)) >= 3:
+            if _shows_steps(trace, least=3):
                 times += [trace.start, trace.start + trace.seconds]
         if not times:
             return Span(self._whole.end, self._whole.end)
@@ -142,13 +153,28 @@ class Inside:
         """The line that runs the steps or waits for them."""
         return next((line.frame.where for line in self.lines(node, span, STEPPING, None)), None)
 
+    def driving_line(self, node: str, span: Span) -> str | None:
+        """The line that runs a node's steps, in its own copy of the script or else in another's."""
+        return next(filter(None, (self.stepping_line(name, span) for name in [node, *self.scripts])), None)
+
+    def recurs(self, node: str, span: Span, line: Line) -> bool:
+        """Whether steps come between a line's samples. One pause, such as for preparing data, is no part of them."""
+        at_line = [stack.where == line.frame.where for _, stack in self.samples(node, span)]
+        stretches = sum(now and not before for before, now in pairwise([False, *at_line]))
+        margin = (line.times[-1] - line.times[0]) / 5  # a sample's time is known only roughly
+        inner = Span(line.times[0] + margin, line.times[-1] - margin)
+        traced = [trace for name in {t.node for t in self.profile.traces} for trace in self.traces(name, inner)]
+        is_spread = inner.seconds >= span.seconds / 3
+        return is_spread and (stretches >= 3 or any(map(_shows_steps, traced)))
+
     def traces(self, node: str, span: Span) -> list[OpTrace]:
         middles = ((trace, trace.start + trace.seconds / 2) for trace in self.profile.traces if trace.node == node)
         return [trace for trace, middle in middles if span.start <= middle <= span.end]
 
-    def steps(self, node: str, span: Span) -> Steps | None:
+    def steps(self, node: str, span: Span, least_steps: int = 0) -> Steps | None:
         """None unless whole calls were traced. A step that is longer than a trace shows only some of its ops."""
         traces = [t for t in self.traces(node, span) if t.call_seconds and t.covered_seconds >= t.seconds / 3]
+        traces = [trace for trace in traces if trace.steps >= least_steps]
         seconds, in_call = sum(t.covered_seconds for t in traces), sum(t.call_seconds for t in traces)
         if seconds < limits.MIN_TRACED_SECONDS or not in_call:
             return None
