@@ -1,5 +1,6 @@
 """Holds the agents, and forks a trainer for each connection. Arguments: its socket and the agents' ports."""
 
+import ctypes
 import gc
 import json
 import os
@@ -19,6 +20,8 @@ from tfrig.common.cpuset import parse_cpus
 from tfrig.common.protocol import TENSORFLOW_ENVIRONMENT
 from tfrig.runtimes.local.supervisor import raise_loopback
 from tfrig_ps import inside
+
+PR_SET_PDEATHSIG = 1
 
 
 def start_agent(number, port):
@@ -76,6 +79,7 @@ def share_import_with_the_chief():
     listener = socket.create_server(str(address), family=socket.AF_UNIX)
     if not os.fork():
         os.dup2(2, 1)  # or the host would wait for this process too
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # a chief that hangs may never let a thread run
         listener.settimeout(60)
         become(listener.accept()[0], chief)
     python.write_text(

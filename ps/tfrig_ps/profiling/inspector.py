@@ -134,7 +134,7 @@ class Inspector:
     def _watch(self) -> None:
         while True:
             stopping = self._stopping.wait(TICK_SECONDS)
-            self._usage.update()
+            self._usage.update(self._python_pid())
             if self._is_script and self._profiles and not self.cannot_attach:
                 try:
                     self._tend_recording(stopping)

@@ -39,7 +39,8 @@ class ProcessUsage:
                 ports |= {c.laddr.port for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
         return sorted(ports)
 
-    def update(self) -> None:
+    def update(self, python_pid: int) -> None:
+        """The script's Python may be another process than the one that was started for it."""
         now, cpu_seconds, moved_bytes = time.monotonic(), 0.0, 0
         if not self.is_alive():
             self.ended_at = self.ended_at or now
@@ -48,6 +49,7 @@ class ProcessUsage:
             self._scanned_at = now
             with suppress(psutil.Error):
                 self._family = [self._family[0], *self._family[0].children(recursive=True)]
+                self._family += {psutil.Process(python_pid)} - set(self._family)
         for process in self._family:
             with suppress(psutil.Error, AttributeError, OSError):  # not every system counts bytes
                 cpu_seconds += sum(process.cpu_times()[:4])
