@@ -56,13 +56,18 @@ def _by_an_op(run: View, compute: float) -> Iterator[Suspect]:
     route = f"from {flow.source} to {listed(sorted(one.target for one in same))}"
     if flow.target == ALL_WORKERS:
         what, route = f"The tensor of {flow.tensor}", f"between {listed(run.workers)}"
-    evidence = f"{what}, of {format_bytes(size)}, goes {route} {per_second:.2g} times a second"
+    evidence = f"{what}, of {format_bytes(size)}, goes {route} {per_second:.3g} times a second"
     evidence += f", for {origin.where} (`{origin.source}`)." if origin.where else "."
     if _TAKES_A_PART.search(flow.consumer_op):
         evidence += f" Only then does {flow.consumer_op} take a part of it."
         advice = (
             "Take the part where the variable lives: call tf.gather or tf.nn.embedding_lookup on the variable itself, "
             "and not on a tensor that was made from it."
+        )
+    elif origin.variable:
+        advice = (
+            "If a step needs only some rows, call tf.gather or tf.nn.embedding_lookup on the variable itself, so that "
+            "only those travel. Otherwise take a larger batch or more steps for each read."
         )
     else:
         advice = (

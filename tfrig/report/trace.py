@@ -14,7 +14,7 @@ Entry = dict[str, Any]
 Slice = tuple[int, int, str, str, dict[str, str]]
 #: The rates are averaged over this many samples.
 STRIDE = 3
-_RATES = {"cpu_seconds": "CPUs in use", "rx_bytes": "bytes in a second", "tx_bytes": "bytes out a second"}
+_RATES = {"cpu_seconds": "CPUs in use", "rx_bytes": "bytes/s in", "tx_bytes": "bytes/s out"}
 
 
 def chrome_trace(result: Result, timeline: Timeline) -> dict[str, Any]:
@@ -96,10 +96,11 @@ def _ops(trace: OpTrace, profile: Profile) -> Iterator[tuple[str, Slice]]:
 
 def _counters(pid: int, samples: Sequence[Sample]) -> Iterator[Entry]:
     for before, after in pairwise(samples[::STRIDE]):
-        values = {"memory, bytes": after.memory_bytes, "GPU use": after.gpu_use}
+        values = {"memory bytes": after.memory_bytes, "GPU use": after.gpu_use}
         for field, name in _RATES.items() if after.seconds > before.seconds else ():
             if None not in (ends := (getattr(before, field), getattr(after, field))):
                 values[name] = round((ends[1] - ends[0]) / (after.seconds - before.seconds), 3)
         for name, value in values.items():
             if value is not None:
-                yield {"ph": "C", "name": name, "pid": pid, "ts": _micros(before.seconds), "args": {"": value}}
+                first, rest = name.split(maxsplit=1)  # Perfetto joins them again
+                yield {"ph": "C", "name": first, "pid": pid, "ts": _micros(before.seconds), "args": {rest: value}}
