@@ -10,8 +10,8 @@ with strategy.scope():
 
 def replica():
     change = tf.IndexedSlices(tf.ones([32, WIDTH]), tf.random.uniform([32], 0, 80_000, tf.int32), [80_000, WIDTH])
-    change = tf.convert_to_tensor(change) if SICK else change.values
-    total = tf.distribute.get_replica_context().all_reduce("SUM", change)  # found here
+    change = tf.convert_to_tensor(change) if SICK else change.values  # found here
+    total = tf.distribute.get_replica_context().all_reduce("SUM", change)
     return descend(kernel) + tf.reduce_sum(total[0])
 
 

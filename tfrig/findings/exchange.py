@@ -98,7 +98,7 @@ def _traced_exchange(run: View, steps: dict[str, Steps]) -> Iterator[Suspect]:
     """Workers that are in their steps, and neither compute nor wait for input there."""
     span, per_second, compute = run.training, run.steps_per_second, max(own.compute for own in steps.values())
     waiting = {name: own.in_call - own.compute - own.input for name, own in steps.items()}
-    if compute >= limits.LITTLE_COMPUTE or min(waiting.values()) < limits.EXCHANGE_SHARE or not per_second:
+    if compute >= limits.LITTLE_COMPUTE or min(waiting.values()) < limits.WAITING_IN_STEPS or not per_second:
         return
     known = sum(flow.per_second * (flow.origin.output_bytes or 0) for flow in run.seen.flows(span))
     counted = sum(run.rate(name, "tx_bytes", span) for name in [*run.workers, *run.nodes("ps")])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
+from tfrig.common.profile import Retraced
 from tfrig.common.stacks import Activity
 from tfrig.findings import thresholds as limits
 from tfrig.findings.evidence import STEPPING, Line
@@ -205,25 +206,33 @@ def _library_python(run: View, name: str) -> Iterator[Suspect]:
 
 
 def retracing(run: View) -> Iterator[Suspect]:
-    seen, found = run.seen, []
-    for entry in seen.profile.retraced:
-        times = [
-            line.times
-            for line in seen.lines(entry.node, run.whole, {"tracing"}, None)
-            if line.frame.where == entry.where
-        ]
-        if entry.traces < limits.MIN_TRACES or not times:
-            continue
-        ends = [*times[0], *(run.training if run.training.seconds else ())]
-        span = Span(min(ends), max(ends))
-        line = next(one for one in seen.lines(entry.node, span, {"tracing"}, None) if one.frame.where == entry.where)
-        # Each new graph is also optimised as it first runs, which the samples count as running it.
-        if line.share.at_least >= limits.MIN_COST_SHARE:
-            evidence = f"The tf.function {entry.function} was traced {entry.traces:,} times by {_quoted(line)}, which "
-            evidence += f"took {line.share.value * span.seconds:.1f} s of {span.seconds:.1f} s."
-            evidence += f" Its {entry.change}." if entry.change else ""
-            advice = _RETRACING[entry.cause]
-            found.append(
-                (entry.traces, suspect("retracing", entry.node, line.share.value, span, evidence, advice, entry.where))
-            )
-    yield from (one for _, one in sorted(found, key=lambda pair: (-pair[1].cost_seconds, -pair[0]))[:1])
+    repeated = [entry for entry in run.seen.profile.retraced if entry.traces >= limits.MIN_TRACES]
+    found = [one for entry in sorted(repeated, key=lambda entry: -entry.traces) for one in _retraced(run, entry)]
+    yield from sorted(found, key=lambda one: -one.cost_seconds)[:1]
+
+
+def _retraced(run: View, entry: Retraced) -> Iterator[Suspect]:
+    def sampled(span: Span) -> Line | None:
+        lines = run.seen.lines(entry.node, span, {"tracing"}, None)
+        return next((line for line in lines if line.frame.where == entry.where), None)
+
+    ends = [*(line.times if (line := sampled(run.whole)) else ()), *(run.training if run.training.seconds else ())]
+    span = Span(min(ends, default=0), max(ends, default=0))
+    line, steps = sampled(span), run.seen.steps(entry.node, span)
+    evidence = f"The tf.function {entry.function} was traced {entry.traces:,} times by {entry.where}"
+    if line and line.share.at_least >= limits.MIN_COST_SHARE:
+        share = line.share.value
+        evidence += f" (`{line.frame.source}`), which took {share * span.seconds:.1f} s of {span.seconds:.1f} s."
+    elif (  # each new graph is also optimised as it first runs, which the samples count as running it
+        steps
+        and entry.node in run.computers
+        and not run.has_gpu(entry.node)
+        and entry.traces >= limits.TRACES_A_STEP * steps.per_second * span.seconds > 0
+        and steps.compute < limits.BOUND_SHARE
+    ):
+        share = 1 - steps.compute
+        evidence += f" in {span.seconds:.1f} s, and ops computed for only {steps.compute:.0%} of that time."
+    else:
+        return
+    evidence += f" Its {entry.change}." if entry.change else ""
+    yield suspect("retracing", entry.node, share, span, evidence, _RETRACING[entry.cause], entry.where)

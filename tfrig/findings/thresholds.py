@@ -86,12 +86,16 @@ LITTLE_COMPUTE = 0.35
 STEPS_IN_A_WAVE = 3
 #: retracing: two traces are usual, and a short last batch or evaluation add a few.
 MIN_TRACES = 8
+#: With this many traces for each step, retracing is what the time between the ops goes into.
+TRACES_A_STEP = 0.5
 #: workers-take-turns: steps under way at once, on average. Handing over from one to the next overlaps a little.
 ONE_AT_A_TIME = 1.1
 #: large-transfer: one tensor of this size, or of that size where only a part of it is used. Smaller ones add up to
 #: exchange-bound.
 LARGE_BYTES, LARGE_IF_PART_BYTES = 16 << 20, 2 << 20
 LARGE_BYTES_PER_SECOND = 20 << 20
+#: exchange-bound: every worker waits in its steps for this much of the time. Handing out steps takes some of the rest.
+WAITING_IN_STEPS = 0.4
 #: exchange-bound: a step that moves less waits for round trips and for Python, and traces do not tell those apart.
 MIN_STEP_BYTES = 256 << 10
 #: What a node takes in when it hears only from tfrig.

@@ -19,6 +19,8 @@ from .own_code import OwnCode
 from .retracing import Retracing
 
 GRAPHS_KEPT, OPS_SEARCHED, VARIABLES_LISTED = 2000, 50_000, 5000
+#: How far back from a collective op its tensor's own line is looked for.
+HOPS = 6
 _PASSING_ON = ("ReadVariableOp", "Identity")
 
 
@@ -83,11 +85,20 @@ class Graphs:
         facts: dict[str, Any] = {"variable": _variable_read(op)}
         if op.outputs:
             facts["output_bytes"] = _size_bytes(op.outputs[0])
-        for frame in op.traceback or ():
+        # A collective op is made where the replicas meet, so its own line is only that of strategy.run.
+        line = own = self._line(op)
+        for _ in range(HOPS if op.type.startswith("Collective") else 0):
+            if line == own and op.inputs:
+                op = op.inputs[0].op
+                line = self._line(op) or own
+        return facts | line
+
+    def _line(self, op: Any) -> dict[str, str]:
+        for frame in reversed(list(op.traceback or ())):
             if name := self._code.name(frame.filename):
-                facts["where"] = f"{name}:{frame.lineno}"
-                facts["source"] = linecache.getline(frame.filename, frame.lineno).strip()[:200]
-        return facts
+                source = linecache.getline(frame.filename, frame.lineno).strip()[:200]
+                return {"where": f"{name}:{frame.lineno}", "source": source}
+        return {}
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

@@ -20,7 +20,7 @@ from tfrig_ps.profiling import spy
 from tfrig_ps.profiling.folding import forget_sources
 from tfrig_ps.profiling.link import Link
 from tfrig_ps.profiling.usage import ProcessUsage
-from tfrig_ps.profiling.xspace import summarise
+from tfrig_ps.profiling.xspace import schema, summarise
 
 TICK_SECONDS = 0.5
 #: Starting py-spy costs 30 ms, and the order of its samples is all that is known of their times.
@@ -41,6 +41,7 @@ class Inspector:
         self._recording: spy.Recording | None = None
         self._spent_seconds = self._spent_inside_seconds = 0.0
         self._failures = 0  # in a row
+        self._threads = 1  # when the recording began
         self._stopping = threading.Event()
         self._usage: ProcessUsage
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -121,6 +122,7 @@ class Inspector:
             raise TfrigError(done["error"])
         if (data := self._link.take_trace()) is None or "start" not in done:
             return None
+        schema()  # loading it once is no cost of this trace
         trace, cpu_before = OpTrace(start=done["start"], seconds=done["end"] - done["start"]), time.thread_time()
         summarise(data, trace, done["start_ns"])
         trace.cost_seconds = done["cost"] + time.thread_time() - cpu_before
@@ -147,11 +149,12 @@ class Inspector:
 
     def _tend_recording(self, stopping: bool) -> None:
         """Keep one going, at about the rate that can be afforded."""
-        rate, ended_at = spy.MIN_RATE, self._usage.ended_at
+        threads, ended_at = self._threads, self._usage.ended_at
         with suppress(psutil.Error):
-            rate = spy.sampling_rate(psutil.Process(self._python_pid()).num_threads(), self._cpus)
+            threads = psutil.Process(self._python_pid()).num_threads()
         if recording := self._recording:
-            is_current = time.monotonic() - recording.start < WINDOW_SECONDS and 0.6 < rate / recording.rate < 2
+            # New threads make samples dearer. They also show that TensorFlow has started, which is worth an exact time.
+            is_current = time.monotonic() - recording.start < WINDOW_SECONDS and threads < 2 * self._threads + 4
             if is_current and not (stopping or ended_at or recording.has_ended()):
                 return
             try:
@@ -162,6 +165,7 @@ class Inspector:
                 self._recording = None
                 self._spent_seconds += recording.cpu_seconds()
         if not (self._stopping.is_set() or ended_at):
+            self._threads, rate = threads, spy.sampling_rate(threads, self._cpus)
             self._recording = spy.Recording(self._python_pid(), rate, self._link.folder)
 
 

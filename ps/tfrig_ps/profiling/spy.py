@@ -68,7 +68,7 @@ class Recording:
     """One py-spy process. It writes its samples only as it ends."""
 
     def __init__(self, pid: int, rate: int, folder: Path) -> None:
-        self.rate, self.start = rate, time.monotonic()
+        self.start = time.monotonic()
         self._pid, self._file, self._log = pid, folder / "stacks.json", folder / "py-spy.log"
         self._cpu_seconds = 0.0
         self._file.unlink(missing_ok=True)

@@ -29,7 +29,8 @@ class Plan(NamedTuple):
 
     def after(self, traces: Sequence[OpTrace]) -> "Plan":
         cost = max((trace.cost_seconds for trace in traces), default=0)
-        if cost < COST_SECONDS and not any(trace.ops for trace in traces):
+        if cost < 10 * COST_SECONDS and not any(trace.ops for trace in traces):
+            # Nothing ran. A costly trace without ops was too large to read, and the next must be shorter.
             return Plan(with_steps=self.with_steps)
         seconds = self.trace_seconds * min(2, COST_SECONDS / max(cost, 1e-6))
         with_steps = self.with_steps + any(trace.steps for trace in traces)
