@@ -89,15 +89,30 @@ def _takes_part(run: View, name: str) -> bool:
     return name in run.seen.scripts and (run.seen.ran_ops(name) or bool(run.seen.stepping_line(name, run.work)))
 
 
+def _is_work(run: View, name: str) -> bool:
+    """Whether a busy worker ran steps. A session's master is busy with the graph's set-up, too."""
+    traces = run.seen.traces(name, run.work)
+    if not (run.seen.sees_the_work and run.timeline.profile.traces):
+        return True
+    computed = sum(trace.compute_seconds for trace in traces) > limits.LITTLE_COMPUTE * sum(t.seconds for t in traces)
+    return computed or any(cost.task == name and cost.count >= limits.STEP_RUNS for cost in run.timeline.ops)
+
+
 def _all_on_one_worker(run: View) -> Iterator[Suspect]:
     use = {name: max(0.0, run.cpus(name, run.work) - limits.IDLE_NODE_CPUS) for name in run.workers}
     if len(use) > 1 and (top := max(use.values())) >= limits.BUSY_CPUS:
         share = top / sum(use.values())
         takes_part = sum(_takes_part(run, name) for name in use) > 1
-        if share >= limits.SOLE_SHARE and not takes_part and not any(_throttled(run, name) for name in use):
+        busiest = max(use, key=use.__getitem__)
+        if (
+            share >= limits.SOLE_SHARE
+            and _is_work(run, busiest)
+            and not takes_part
+            and not any(_throttled(run, name) for name in use)
+        ):
             yield suspect(
                 "not-distributed",
-                max(use, key=use.__getitem__),
+                busiest,
                 1 - 1 / len(use),
                 run.work,
                 f"The work was not distributed: it used {share:.0%} of the {len(use)} workers' CPU time.",
@@ -108,7 +123,7 @@ def _all_on_one_worker(run: View) -> Iterator[Suspect]:
 
 def idle_worker(run: View) -> Iterator[Suspect]:
     use = {name: run.cpus(name, run.work) for name in run.workers}
-    top = max(use.values(), default=0)
+    top = max((cpus for name, cpus in use.items() if _is_work(run, name)), default=0)
     for name, cpus in use.items():
         if (
             top >= limits.BUSY_CPUS

@@ -70,6 +70,8 @@ GPU_IDLE_USE = 0.1
 # The rest is for a script's stacks and op traces.
 #: A share of the samples is judged by the low end of its interval, this many standard deviations wide.
 CONFIDENCE = 1.5
+#: An op that was traced this often is a step's, and no part of setting up.
+STEP_RUNS = 20
 #: Less than this of traced time is a few steps at most.
 MIN_TRACED_SECONDS = 0.15
 #: Input, Python or a wait bounds the steps when it takes this much of the time: without it they are twice as fast.

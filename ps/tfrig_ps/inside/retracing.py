@@ -66,4 +66,5 @@ def _difference(before: dict[str, tuple[str, str]], after: dict[str, tuple[str, 
         if label in before and before[label][1] != words:
             return {"cause": kind, "change": f"{label} was {before[label][1]}, and then {words}"}
     has_objects = any(kind == "object" for kind, _ in after.values())
-    return {"cause": "object" if has_objects else "", "change": ""}
+    # One tf.function does not trace the same arguments twice.
+    return {"cause": "object" if has_objects else "new function" if before == after else "", "change": ""}
