@@ -25,6 +25,7 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
 _NOT_WORK = re.compile(
     r"(Stateful|Stateless)?(PartitionedCall|While|If|Case)|RemoteCall|ReduceDataset|\w+FromShard|IteratorGetNext"
 )
+_EAGER_OP = re.compile(r"EagerLocalExecute: ([A-Z]\w*)")
 _TASK = re.compile(r"/job:([^/;]+)/replica:\d+/task:(\d+)")
 
 
@@ -108,6 +109,11 @@ def _label(name: str, display_name: str) -> Label | None:
 
 def _host_events(plane: Any, start_ns: int) -> Iterator[tuple[Label, OpEvent, Any]]:
     labels = {key: _label(entry.name, entry.display_name) for key, entry in plane.event_metadata.items()}
+    # An eager op has an event of the usual kind only where it is run as a function, as it is in a cluster.
+    named = {label.name for label in labels.values() if label}
+    for key, entry in plane.event_metadata.items():
+        if (eager := _EAGER_OP.fullmatch(entry.name)) and eager[1] not in named:
+            labels[key] = _label(f"{eager[1]}:{eager[1]}", eager[1])
     for thread, line in enumerate(plane.lines):
         # What a pipeline's own threads wait for, they wait for in the background.
         in_background = line.name.startswith("tf_data") and not line.name.startswith("tf_data_iterator_get_next")
