@@ -118,6 +118,9 @@ class Evidence:
         for trace in self.profile.traces:
             if _shows_steps(trace, least=3):
                 times += [trace.start, trace.start + trace.seconds]
+                if not trace.steps:  # it trains op by op, so TensorFlow's Python is its steps
+                    later_on = self.samples(trace.node, Span(trace.start, self._whole.end))
+                    times += [sample.at for sample, stack in later_on if stack.activity == "eager"]
         if not times:
             return Span(self._whole.end, self._whole.end)
         span = Span(min(times), max(times))

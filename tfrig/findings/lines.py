@@ -191,7 +191,7 @@ def _library_python(run: View, name: str) -> Iterator[Suspect]:
     share = seen.share(name, span, {"eager"})
     if (
         share.at_least >= limits.SAMPLED_SHARE
-        and seen.recurs(name, span, lines[0])
+        and (seen.recurs(name, span, lines[0]) or (not steps.per_second and seen.updates_variables(name)))
         and steps.compute < limits.LITTLE_COMPUTE
         and steps.in_call < limits.WAITING
         and steps.per_second * limits.MIN_OVERHEAD_SECONDS < share.value
