@@ -79,3 +79,7 @@ def test_where_attaching_is_forbidden_the_agent_says_why_and_the_script_goes_on(
 
 def test_a_sample_of_many_threads_is_taken_less_often():
     assert spy.sampling_rate(130, 1) < spy.sampling_rate(10, 1) < spy.sampling_rate(130, 16) == spy.MAX_RATE
+
+
+def test_samples_that_prove_dear_are_taken_once_a_second():
+    assert (spy.sampling_rate(130, 1), spy.sampling_rate(130, 1, 0.018), spy.sampling_rate(130, 1, 0.002)) == (2, 1, 6)

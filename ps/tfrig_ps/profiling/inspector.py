@@ -41,6 +41,7 @@ class Inspector:
         self._recording: spy.Recording | None = None
         self._spent_seconds = self._spent_inside_seconds = 0.0
         self._failures = 0  # in a row
+        self._sample_seconds: float | None = None  # the CPU time of one, in the last window
         self._threads = 1  # when the recording began
         self._stopping = threading.Event()
         self._usage: ProcessUsage
@@ -161,11 +162,13 @@ class Inspector:
                 if window := recording.finish(self._code, ended_at):
                     self._windows.append(window)
                     self._failures = 0
+                    is_typical = window.ticks and window.end - window.start >= WINDOW_SECONDS
+                    self._sample_seconds = recording.cpu_seconds() / window.ticks if is_typical else None
             finally:
                 self._recording = None
                 self._spent_seconds += recording.cpu_seconds()
         if not (self._stopping.is_set() or ended_at):
-            self._threads, rate = threads, spy.sampling_rate(threads, self._cpus)
+            self._threads, rate = threads, spy.sampling_rate(threads, self._cpus, self._sample_seconds)
             self._recording = spy.Recording(self._python_pid(), rate, self._link.folder)
 
 

@@ -35,9 +35,10 @@ class CannotAttach(TfrigError):
     """The message completes "Its stacks cannot be read: "."""
 
 
-def sampling_rate(threads: int, cpus: float) -> int:
-    affordable = SHARE * cpus / (SAMPLE_SECONDS + SAMPLE_SECONDS_PER_THREAD * threads)
-    return max(MIN_RATE, min(MAX_RATE, int(affordable)))
+def sampling_rate(threads: int, cpus: float, measured_seconds: float | None = None) -> int:
+    """Once a whole window has shown what a sample costs, that counts. A short run needs MIN_RATE to show anything."""
+    affordable = SHARE * cpus / (measured_seconds or SAMPLE_SECONDS + SAMPLE_SECONDS_PER_THREAD * threads)
+    return max(1 if measured_seconds else MIN_RATE, min(MAX_RATE, int(affordable)))
 
 
 def dump(pid: int, code: OwnCode) -> list[Stack]:
