@@ -1,6 +1,7 @@
 """What profiling costs and keeps, however long the run."""
 
 import random
+from itertools import accumulate
 
 import pytest
 
@@ -38,3 +39,9 @@ def test_traces_keep_to_their_share_of_an_hour(cost_per_second):
         plan = plan.after([OpTrace(start=0, seconds=plan.trace_seconds, steps=3, ops=ops, cost_seconds=cost)])
         clock += plan.pause_seconds
     assert spent / clock <= tracing.SHARE and 100 < count < 300
+
+
+def test_a_dear_trace_of_the_set_up_does_not_put_off_that_of_the_first_steps():
+    set_up = OpTrace(start=0, seconds=0.4, ops=[OpTime("v", "VarHandleOp", "CPU:0", 9, 0.1)], cost_seconds=0.1)
+    plans = list(accumulate([[set_up]] * 3, tracing.Plan.after, initial=tracing.Plan()))
+    assert [plan.pause_seconds for plan in plans[1:]] == [1, 1, 12.5]

@@ -32,7 +32,10 @@ def test_a_steps_time_is_split_into_compute_input_and_what_it_sent(base_ns):
         "python": [("EagerExecute", 100, 400, {"is_func": "1"}), ("EagerLocalExecute: __inference_f_1", 100, 400, {})],
         "tf_Compute/1": [("a:MatMul", 300, 100, {}), ("call:StatefulPartitionedCall", 100, 400, {})],
         "tf_Compute/2": [("b:Relu", 350, 100, {}), ("read/_1:_Send", 450, 10, {"key": KEY, "from": "read", "to": "b"})],
-        "tf_data_iterator_get_next/3": [("IteratorGetNextOp::DoCompute", 100, 200, {})],
+        "tf_data_iterator_get_next/3": [
+            ("IteratorGetNextOp::DoCompute", 100, 50, {}),
+            ("IteratorGetNextAsOptionalOp::DoCompute", 150, 150, {}),
+        ],
         "tf_data_iterator_resource/4": [("IteratorGetNextOp::DoCompute", 0, 900, {})],
     }
     trace = summary(lines, base_ns=base_ns)

@@ -100,6 +100,8 @@ def _traced_exchange(run: View, steps: dict[str, Steps]) -> Iterator[Suspect]:
     waiting = {name: own.in_call - own.compute - own.input for name, own in steps.items()}
     if compute >= limits.LITTLE_COMPUTE or min(waiting.values()) < limits.WAITING_IN_STEPS or not per_second:
         return
+    if any(run.seen.share(name, span, {"callback"}, main=False).value >= limits.BOUND_SHARE for name in steps):
+        return  # the steps may be waiting for that Python
     known = sum(flow.per_second * (flow.origin.output_bytes or 0) for flow in run.seen.flows(span))
     counted = sum(run.rate(name, "tx_bytes", span) for name in [*run.workers, *run.nodes("ps")])
     if (step_bytes := (counted if counted > 0 else known) / per_second) >= limits.MIN_STEP_BYTES:

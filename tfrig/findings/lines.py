@@ -15,7 +15,7 @@ from tfrig.findings.view import Suspect, View, suspect
 _USERS: frozenset[Activity] = frozenset({"python", "poll", "callback", "generator"})
 _FASTER_PYTHON = (
     "Prepare the data once beforehand, or load several batches at a time: map(..., num_parallel_calls=...) or "
-    "interleave, and then prefetch. Prefetching alone cannot help a source that is slower than the steps."
+    "interleave, and then prefetch. Pure Python runs on one core however it is called, so vectorise that."
 )
 _FASTER_OPS = (
     "Do that work once and cache() it, or make it cheaper. With more CPUs for each worker, map(..., "

@@ -134,15 +134,16 @@ def routes(run: View) -> list[Route]:
 def hot_spots_text(result: Result, timeline: Timeline) -> str:
     """A few lines for the terminal, or none."""
     by_line: dict[tuple[str, str, str], list[float]] = defaultdict(list)
-    found = hot_lines(View(result, timeline))
+    found = hot_lines(run := View(result, timeline))
     for line in (line for lines in found.values() for line in lines if line.on_main):
         by_line[line.where, line.doing, line.source[:60]].append(line.share)
     top = sorted(((sum(shares) / len(found), key) for key, shares in by_line.items()), reverse=True)[:3]
     rows = [[f"  {share:4.0%}", *key] for share, key in top if share >= 0.05]
     text = "Most time went to:\n" + table(rows[0], rows[1:], left=4) + "\n" if rows else ""
     by_op: dict[str, float] = defaultdict(float)
-    for cost in timeline.ops if timeline.profile.traces else ():
-        by_op[cost.op] += cost.seconds
+    traces = [trace for node in result.nodes for trace in run.seen.traces(node.name, run.training)]
+    for op in (op for trace in traces for op in trace.ops):  # of the steps, and not of their set-up
+        by_op[op.op] += op.seconds
     if (total := sum(by_op.values())) > 0:
         ops = [f"{op} {by_op[op] / total:.0%}" for op in sorted(by_op, key=lambda op: -by_op[op])[:3]]
         text += f"Of the ops' time: {', '.join(ops)}.\n"

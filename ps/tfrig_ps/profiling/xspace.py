@@ -97,7 +97,7 @@ def summarise(data: bytes, trace: OpTrace, start_ns: int) -> None:
 def _label(name: str, display_name: str) -> Label | None:
     if name in _CALLS:
         return Label("call", name, "")
-    if name == "IteratorGetNextOp::DoCompute":  # the op itself may only hand this to another thread
+    if re.fullmatch(r"IteratorGetNext\w*Op::DoCompute", name):  # the op itself may only hand this to another thread
         return Label("input", "IteratorGetNext", "IteratorGetNext")
     if name.startswith("Iterator::"):
         return Label("stage", name.removeprefix("Iterator::"), "")

@@ -55,12 +55,12 @@ def explain_failure(failure: Failure) -> str:
         node = next(own_faults, node)
     at = failure.failed_at(node)
     reason = failure.reason if node == failure.node else f"it raised an error, and {failure.node} then lost it"
+    hint = next(filter(None, (rule(failure, node) for rule in _RULES)), "Its output is above, and in the run's logs.")
     places = []
     for position in failure.snapshot.positions:
-        if position.node != node and position.state != "serving":
+        if position.node != node and position.state != "serving" and f"{position.node} had finished" not in hint:
             other = failure.failed_at(position.node)
             places.append(f"{position.node} " + (f"failed at {other[0]}" if other else f"was {position.describe()}"))
-    hint = next(filter(None, (rule(failure, node) for rule in _RULES)), "Its output is above, and in the run's logs.")
     others = f"{'; '.join(places[:8])}. " if places else ""
     return f"The script failed on {node}{f' at {at[0]}' if at else ''}: {reason}. {others}{hint}"
 

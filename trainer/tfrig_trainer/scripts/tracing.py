@@ -15,6 +15,8 @@ FIRST_SECONDS, MIN_SECONDS = 0.4, 0.05
 COST_SECONDS, SHARE = 0.03, 0.008
 #: A short run gets this many traces of its steps in quick succession. From then on the pauses double.
 EARLY_TRACES = 4
+#: Building a model is dear to trace and soon over. What this many such traces cost does not put off that of the steps.
+SET_UP_TRACES = 2
 MIN_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.5, 30.0
 #: After this long without work, the tasks are traced without a pause. That costs nothing, and shows any op that runs.
 IDLE_SECONDS = 2.0
@@ -26,16 +28,20 @@ class Plan(NamedTuple):
     trace_seconds: float = FIRST_SECONDS
     pause_seconds: float = MIN_PAUSE_SECONDS
     with_steps: int = 0
+    before_steps: int = 0  # traces with ops, until one has steps
 
     def after(self, traces: Sequence[OpTrace]) -> "Plan":
         cost = max((trace.cost_seconds for trace in traces), default=0)
         if cost < 10 * COST_SECONDS and not any(trace.ops for trace in traces):
             # Nothing ran. A costly trace without ops was too large to read, and the next must be shorter.
-            return Plan(with_steps=self.with_steps)
+            return self._replace(trace_seconds=FIRST_SECONDS, pause_seconds=MIN_PAUSE_SECONDS)
         seconds = self.trace_seconds * min(2, COST_SECONDS / max(cost, 1e-6))
         with_steps = self.with_steps + any(trace.steps for trace in traces)
+        if not with_steps and self.before_steps < SET_UP_TRACES:
+            return Plan(FIRST_SECONDS, 2 * MIN_PAUSE_SECONDS, 0, self.before_steps + 1)
         pause = min(MAX_PAUSE_SECONDS, MIN_PAUSE_SECONDS * 2 ** min(10, max(0, with_steps - EARLY_TRACES + 1)))
-        return Plan(min(MAX_TRACE_SECONDS, max(MIN_SECONDS, seconds)), max(pause, cost / SHARE), with_steps)
+        seconds = min(MAX_TRACE_SECONDS, max(MIN_SECONDS, seconds))
+        return Plan(seconds, max(pause, cost / SHARE), with_steps, self.before_steps)
 
 
 class Tracer:
