@@ -23,7 +23,7 @@ _KINDS: dict[Kind, re.Pattern[str]] = {
 }
 #: Their time is that of what they call, or of waiting in the background.
 _NOT_WORK = re.compile(
-    r"(Stateful|Stateless)?(PartitionedCall|While|If|Case)|RemoteCall|ReduceDataset|\w+FromShard|IteratorGetNext"
+    r"(Stateful|Stateless)?(PartitionedCall|While|If|Case)|RemoteCall|ReduceDataset|\w+FromShard|IteratorGetNext(AsOptional)?"
 )
 _EAGER_OP = re.compile(r"EagerLocalExecute: ([A-Z]\w*)")
 _TASK = re.compile(r"/job:([^/;]+)/replica:\d+/task:(\d+)")
