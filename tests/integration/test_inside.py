@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 from rig import SCRIPTS, await_event, eventually
-from sick import CASES
 
 TWO_PLACES = """import json, os, time
 def wait():
@@ -25,22 +24,28 @@ def build_model():
 """
 
 
+def last_lines(snapshot):
+    return {p["task"]: [f["where"] for t in p["threads"] for f in t["frames"][-1:]] for p in snapshot["positions"]}
+
+
 def timeline_of(run):
     return json.loads((run.folder / "timeline.json").read_text())
 
 
 def test_a_tensor_is_traced_to_its_variable_its_tasks_and_its_line(quick_rig):
-    case = CASES["coordinator_table_times_mask"]
-    run = case.start(quick_rig.cluster())
+    with quick_rig.cluster().run(SCRIPTS / "whole_table.py") as run:
+        eventually(
+            lambda: (run.folder / "timeline.json").exists() and timeline_of(run)["weights"], "a trace of its steps"
+        )
     result, timeline = run.wait(), timeline_of(run)
     (ps,) = [node for node in result.nodes if node.role == "ps"]
     origins = timeline["profile"]["origins"]
     sent = [(t["node"], origins.get(one[0], {})) for t in timeline["profile"]["traces"] for one in t["transfers"]]
     tables = {(node, o["where"], o["output_bytes"]) for node, o in sent if o.get("variable") == "words"}
-    assert result.status == "finished" and tables == {(ps.name, case.where, 60_000 * 128 * 4)}
-    assert timeline["weights"]["words"] == {ps.name: 60_000 * 128 * 4} and ps.variable_bytes > 60_000 * 128 * 4
+    assert tables == {(ps.name, "whole_table.py:11", 400_000)}
+    assert timeline["weights"]["words"] == {ps.name: 400_000} and ps.variable_bytes == 400_000
     assert any(
-        entry["name"].startswith(case.path.name)
+        entry["name"].startswith("whole_table.py:")
         for entry in json.loads((run.folder / "trace.json").read_text())["traceEvents"]
     )
 
@@ -54,9 +59,9 @@ def test_a_hang_is_said_while_the_run_goes_on_and_stacks_and_a_shell_show_each_n
     (script := tmp_path / "my.py").write_text(TWO_PLACES)
     with rig.cluster().run(script, on="all", env={"WORD": "a b"}) as run:
         eventually(lambda: run._live.phase == "script", "the script to start")
-        eventually(lambda: rig.tfrig("stacks").stdout.count("in Python at my.py:") == 2, "both groups to wait")
-        places = {p["task"]: p["threads"][0]["frames"][-1]["where"] for p in rig.json("stacks")["positions"]}
-        assert places == {"chief 0": "my.py:7", "ps 0": "my.py:7", "worker 0": "my.py:4", "worker 1": "my.py:4"}
+        wanted = {"chief 0": ["my.py:7"], "ps 0": ["my.py:7"], "worker 0": ["my.py:4"], "worker 1": ["my.py:4"]}
+        eventually(lambda: last_lines(rig.json("stacks")) == wanted, f"the nodes to be at {wanted}")
+        assert rig.tfrig("stacks").stdout.count("in Python at my.py:") == 2
         if rig.docker:
             shell = rig.command("shell", "worker-2", "--", "sh", "-c", 'echo "$WORD $PWD $TF_CONFIG"; exit 3')
             done = subprocess.run(

@@ -44,6 +44,7 @@ def test_placement_shows_every_op_on_one_node_and_then_a_replica_on_each(user, q
     assert not {"not-distributed", "idle-worker"} & codes["device setter"]
 
 
+@pytest.mark.measures_load
 def test_variables_shows_ops_that_grow_with_the_count_and_then_do_not(user, quick_rig):
     codes, read = run_small("variables", user.runs)
     assert codes["packed"] == set()

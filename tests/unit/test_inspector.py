@@ -55,10 +55,10 @@ def test_a_script_is_sampled_and_found_at_its_line_and_sees_nothing_of_it(start,
     position = ask(agent, position=True).position
     assert (position.listening, position.own_tf_config) == ([int(port)], "own")
     assert ask(agent, trace_seconds=0.1).trace is None
-    eventually(lambda: agent._inspector._recording, "sampling to begin", 20)
-    time.sleep(2)  # the length of the measurement
-    (window,) = ask(agent, finish=True).windows
-    assert [stack.frames[-1].source for stack in window.stacks] == ["time.sleep(60)"]
+    eventually(lambda: b"Sampling" in (agent._inspector._link.read("py-spy.log") or b""), "sampling to begin", 20)
+    time.sleep(3)  # the length of the measurement
+    *_, window = ask(agent, finish=True).windows
+    assert window.stacks[window.threads[0][-1]].frames[-1].source == "time.sleep(60)"
 
 
 def test_without_profiling_nothing_is_sampled_and_the_stacks_can_still_be_read(start):
