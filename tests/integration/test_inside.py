@@ -52,7 +52,8 @@ def test_a_tensor_is_traced_to_its_variable_its_tasks_and_its_line(quick_rig):
 
 def test_a_scripts_own_profiler_wins(quick_rig, capsys):
     assert quick_rig.cluster().run(SCRIPTS / "own_profiler.py").wait().status == "finished"
-    assert "| profiles 2" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "| profiles 2" in output and "| step stats True" in output
 
 
 def test_a_hang_is_said_while_the_run_goes_on_and_stacks_and_a_shell_show_each_node(rig, tmp_path):

@@ -42,7 +42,8 @@ def start() -> None:
                 draft.replace(folder / name)
 
     graphs, profiler = Graphs(OwnCode(code), write), Profiler(folder, write)
-    sys.meta_path.insert(0, hook := _OnImport([graphs.watch, profiler.watch_sessions, profiler.watch_client]))
+    hook = _OnImport([graphs.watch, profiler.watch_sessions, profiler.watch_client, profiler.watch_run_options])
+    sys.meta_path.insert(0, hook)
     hook.find_spec()  # a server has imported TensorFlow already
     _watch_tf_config(write)
     write("pid", str(pid).encode())

@@ -13,6 +13,7 @@ from typing import Any
 
 _SESSIONS = "tensorflow.python.profiler.internal._pywrap_profiler"
 _CLIENT = "tensorflow.python.profiler.internal._pywrap_profiler_plugin"
+_C_API = "tensorflow.python.client.pywrap_tf_session"
 PUBLIC_MODULE = "tensorflow.python.profiler.profiler_v2"
 #: A trace that other tasks have been asked for is over by then: see MAX_TRACE_SECONDS.
 _OTHERS_SECONDS = 2.5
@@ -28,7 +29,8 @@ class Profiler:
         self._running = threading.Lock()
         self._give_way = threading.Event()
         self._free_at = 0.0
-        self._script_traces_others = self._is_exiting = False
+        self._others_free_at = 0.0
+        self._is_exiting = False
 
     def trace(self, seconds: float) -> dict[str, Any]:
         """Leaves an XSpace under "trace", unless TensorFlow is not imported yet or the script is profiling."""
@@ -71,18 +73,37 @@ class Profiler:
             module.trace = self._for_good(trace)
         return bool(trace)
 
-    def _for_good(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """After this call a script may have any task traced at any time, so tfrig stops tracing all of them."""
+    def watch_run_options(self) -> bool:
+        """A session's run with a trace_level starts the profiler on each of its tasks, and fails if it cannot."""
+        module: Any = sys.modules.get(_C_API)
+        if not (new_buffer := getattr(module, "TF_NewBufferFromString", None)):
+            return False
 
+        def noting(*arguments: Any) -> Any:
+            """Each kind of run hands its options over through this call."""
+            names = sys._getframe(1).f_locals
+            options = getattr(names.get("callable_options"), "run_options", names.get("options"))
+            if getattr(options, "trace_level", 0):
+                self._leave_all_tasks()
+            return new_buffer(*arguments)
+
+        module.TF_NewBufferFromString = noting
+        return True
+
+    def _for_good(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def scripts_own(*arguments: Any, **named: Any) -> Any:
-            if not self._script_traces_others:
-                self._script_traces_others = True
-                self._write("script_profiles", b"yes")
-                self._stand_back(float("inf"))
-                time.sleep(_OTHERS_SECONDS)
+            self._leave_all_tasks()
             return call(*arguments, **named)
 
         return scripts_own
+
+    def _leave_all_tasks(self) -> None:
+        """From now on the script may have any task traced at any time, so tfrig stops tracing all of them."""
+        if not self._others_free_at:
+            self._others_free_at = time.monotonic() + _OTHERS_SECONDS
+            self._write("script_profiles", b"yes")
+            self._stand_back(float("inf"))
+        time.sleep(max(0, self._others_free_at - time.monotonic()))
 
     def _exit(self) -> None:
         """A thread that is in TensorFlow while Python ends would abort the process."""

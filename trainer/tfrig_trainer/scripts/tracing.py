@@ -69,10 +69,11 @@ class Tracer:
             if time.monotonic() < due_at and not is_idle:
                 continue
             seconds = MAX_TRACE_SECONDS if is_idle else plan.trace_seconds
-            answers = [call.result() for call in [task.node.inspect(trace_seconds=seconds) for task in running]]
-            if any(answer.script_profiles for answer in answers):
-                detail = "The script uses the profiler across tasks itself, so tfrig takes no more op traces."
+            # Asked first, since the servers cannot know of it, and would be in the script's way.
+            if any(call.result().script_profiles for call in [t.node.inspect() for t in running if t.runs_script]):
+                detail = "The script takes traces of its own that may reach any task, so tfrig takes no more op traces."
                 return self._recorder.event("no-traces", None, detail)
+            answers = [call.result() for call in [task.node.inspect(trace_seconds=seconds) for task in running]]
             problem = next(filter(None, (answer.trace_problem for answer in answers)), None)
             if (failures := (failures + 1) * bool(problem)) == TRIES:
                 detail = f"Ops cannot be traced: {problem}. The run goes on without further traces."
