@@ -148,9 +148,9 @@ def _obeying_signals(run: Run) -> Iterator[Live]:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, receive)
     for live in updates(run):
-        if received:  # two in one moment count as one: `timeout` signals both the command and its group
+        if count := len(received):  # two in one moment count as one: `timeout` signals both the command and its group
             interrupt(run)
-            received.clear()
+            del received[:count]  # one that came as the answer was printed is a second Ctrl-C
         yield live
 
 

@@ -53,8 +53,9 @@ def experiment(lab):
 
     yield "device setter", (run := softmax("--masters", "0", "1", "2", "--replicas", ps=1))
     shares, ops = show(run)
-    assert ops[0] == ops[1] == ops[2] > 0, "each node should run a replica"
+    assert min(ops) > 0, "each node should run a replica"
     print("The cure: the variables are on the ps, and each node runs the ops of its own replica.")
+    lab.expect(ops[0] == ops[1] == ops[2], "the traces did not show the same ops on every node")
     lab.expect(max(shares) < 1.7 * min(shares), "the nodes' CPU times were uneven")
 
     if not lab.small:
