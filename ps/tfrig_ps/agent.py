@@ -190,7 +190,7 @@ class Agent:
         visible = {"CUDA_VISIBLE_DEVICES": (",".join(self._gpus) if launch.all_gpus else gpu) or "-1"}
         self._added_environment = thread_environment(cpus, launch.min_inter_op_threads) | visible
         environment = self._added_environment | launch.environment | visible
-        inspector = Inspector(launch, cpus, has_gpu=visible["CUDA_VISIBLE_DEVICES"] != "-1") if launch.code else None
+        inspector = Inspector(launch, has_gpu=visible["CUDA_VISIBLE_DEVICES"] != "-1") if launch.code else None
         environment |= inspector.environment(os.environ | environment) if inspector else {}
         # A fork keeps what the helper read at import, so anything with its own environment starts afresh.
         fork = self._can_fork and not (launch.command or launch.environment or gpu)

@@ -1,6 +1,7 @@
 """A real agent, with real py-spy, on scripts that need no TensorFlow."""
 
 import os
+import subprocess
 import sys
 import time
 
@@ -10,6 +11,7 @@ from rig import eventually
 from tfrig.common.protocol import Launch, Question
 from tfrig_ps.agent import Agent
 from tfrig_ps.profiling import spy
+from tfrig_ps.profiling.unlisted import start_unlisted
 from tfrig_ps.sampler import Sampler
 
 WAITING = """import os, socket, sys, threading, time
@@ -77,9 +79,12 @@ def test_where_attaching_is_forbidden_the_agent_says_why_and_the_script_goes_on(
     assert (ask(agent, position=True).position.state, agent.status().exit_code) == ("unknown", None)
 
 
-def test_a_sample_of_many_threads_is_taken_less_often():
-    assert spy.sampling_rate(130, 1) < spy.sampling_rate(10, 1) < spy.sampling_rate(130, 16) == spy.MAX_RATE
+def test_samples_that_prove_dear_are_taken_less_often():
+    assert [spy.sampling_rate(seconds) for seconds in (0.0001, None, 0.003, 0.018)] == [10, 5, 2, 1]
 
 
-def test_samples_that_prove_dear_are_taken_once_a_second():
-    assert (spy.sampling_rate(130, 1), spy.sampling_rate(130, 1, 0.018), spy.sampling_rate(130, 1, 0.002)) == (2, 1, 6)
+@pytest.mark.skipif(sys.platform != "linux", reason="seccomp is Linux's")
+def test_only_the_program_that_is_started_unlisted_sees_no_threads():
+    command = ["ls", f"/proc/{os.getpid()}/task"]
+    assert start_unlisted(lambda: subprocess.check_output(command)) == b""
+    assert str(os.getpid()).encode() in subprocess.check_output(command).split()

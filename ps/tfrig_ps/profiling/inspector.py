@@ -30,12 +30,12 @@ ATTACH_TRIES = 3
 
 
 class Inspector:
-    def __init__(self, launch: Launch, cpus: float, has_gpu: bool) -> None:
+    def __init__(self, launch: Launch, has_gpu: bool) -> None:
         assert launch.code is not None
         self.cannot_attach: str | None = None
         self._code, self._is_script, self._profiles = OwnCode(launch.code), bool(launch.command), launch.profile
         self._given_tf_config = launch.environment.get("TF_CONFIG")
-        self._cpus, self._has_gpu = cpus, has_gpu
+        self._has_gpu = has_gpu
         self._link = Link(launch.code)
         self._windows: deque[StackWindow] = deque(maxlen=100)
         self._recording: spy.Recording | None = None
@@ -154,7 +154,7 @@ class Inspector:
         with suppress(psutil.Error):
             threads = psutil.Process(self._python_pid()).num_threads()
         if recording := self._recording:
-            # New threads make samples dearer. They also show that TensorFlow has started, which is worth an exact time.
+            # New threads show that TensorFlow has started, which is worth an exact time.
             is_current = time.monotonic() - recording.start < WINDOW_SECONDS and threads < 2 * self._threads + 4
             if is_current and not (stopping or ended_at or recording.has_ended()):
                 return
@@ -168,7 +168,7 @@ class Inspector:
                 self._recording = None
                 self._spent_seconds += recording.cpu_seconds()
         if not (self._stopping.is_set() or ended_at):
-            self._threads, rate = threads, spy.sampling_rate(threads, self._cpus, self._sample_seconds)
+            self._threads, rate = threads, spy.sampling_rate(self._sample_seconds)
             self._recording = spy.Recording(self._python_pid(), rate, self._link.folder)
 
 

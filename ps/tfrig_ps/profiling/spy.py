@@ -19,13 +19,13 @@ from tfrig.common.profile import StackWindow
 from tfrig.common.stacks import Stack
 from tfrig_ps.inside.own_code import OwnCode
 from tfrig_ps.profiling.folding import RawFrame, fold
+from tfrig_ps.profiling.unlisted import start_unlisted
 
-#: py-spy reads the state of every thread for each sample, and TensorFlow starts over a hundred. So it is the number of
-#: threads that decides what a sample costs.
-SAMPLE_SECONDS, SAMPLE_SECONDS_PER_THREAD = 2e-3, 40e-6
-#: Sampling may take this much of a node's CPUs. Idle time is not free: workers in step wait for each other's delays.
-SHARE = 0.012
-MIN_RATE, MAX_RATE = 2, 10
+#: The CPU time of a sample beside busy TensorFlow, until a whole window has shown it.
+SAMPLE_SECONDS = 1.2e-3
+#: Sampling may take this much of one CPU. Idle time is not free: workers in step wait for each other's delays.
+SHARE = 0.006
+MAX_RATE = 10
 #: py-spy waits a random time between samples, and notices only after one that it is to stop.
 STOP_SECONDS = 8.0
 DUMP_SECONDS, DUMP_TRIES = 5.0, 4
@@ -35,10 +35,8 @@ class CannotAttach(TfrigError):
     """The message completes "Its stacks cannot be read: "."""
 
 
-def sampling_rate(threads: int, cpus: float, measured_seconds: float | None = None) -> int:
-    """Once a whole window has shown what a sample costs, that counts. A short run needs MIN_RATE to show anything."""
-    affordable = SHARE * cpus / (measured_seconds or SAMPLE_SECONDS + SAMPLE_SECONDS_PER_THREAD * threads)
-    return max(1 if measured_seconds else MIN_RATE, min(MAX_RATE, int(affordable)))
+def sampling_rate(measured_seconds: float | None = None) -> int:
+    return max(1, min(MAX_RATE, round(SHARE / (measured_seconds or SAMPLE_SECONDS))))
 
 
 def dump(pid: int, code: OwnCode) -> list[Stack]:
@@ -75,8 +73,9 @@ class Recording:
         self._file.unlink(missing_ok=True)
         flags = ["--format=speedscope", "--idle", "--threads", f"--rate={rate}", f"--output={self._file}"]
         with self._log.open("wb") as log:
-            self._process = psutil.Popen(
-                _command("record", pid, *flags), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            command = _command("record", pid, *flags)
+            self._process = start_unlisted(
+                lambda: psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             )
 
     def cpu_seconds(self) -> float:
