@@ -90,8 +90,10 @@ def memory_and_sampling(study: Study, scratch: Scratch, epochs: int) -> Figures:
 
 def profiling(track: Track, peer: Contender) -> Figures:
     """A script with its stacks sampled and its ops traced, between two runs without, so that a drift cancels out."""
-    before, profiled, after = (track.rate(peer, PROFILED_EPOCHS, profile) for profile in (False, True, False))
+    runs = (track.rate(peer, PROFILED_EPOCHS, profile) for profile in (False, True, False))
+    (before, _), (profiled, share), (after, _) = runs
     yield names.PROFILED.format(peer.name), 2 * profiled / (before + after)
+    yield names.PROFILING_CPU.format(peer.name), 100 * share
 
 
 def large_model(study: Study) -> Figures:

@@ -18,6 +18,7 @@ MEMORY = "memory of a worker training mlp, MiB"
 MEMORY_GROWTH = "that memory over its peak in the run's first tenth"
 SAMPLING = "CPU time spent on sampling, %"
 PROFILED = "{}, examples/s with profiling against without"
+PROFILING_CPU = "{}, % of the CPUs' time that profiling took"
 LARGE_EXCHANGE = "exchange of 50 million parameters with 2 ps, MiB/s"
 LINK = "plain TCP between two nodes, MiB/s"
 

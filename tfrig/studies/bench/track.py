@@ -90,15 +90,21 @@ class Track:
         figures = {"examples": result.examples, "seconds": result.train_seconds, "accuracy": result.test_accuracy}
         return Trial.model_validate(figures | {"epochs": result.config["epochs"]})
 
-    def rate(self, peer: Contender, epochs: float, profile: bool) -> float:
-        trial = self._run_peer(peer, [epochs], 0, profile)
-        return trial.examples / trial.seconds
+    def rate(self, peer: Contender, epochs: float, profile: bool) -> tuple[float, float]:
+        """Its examples/s, and the share of the CPUs' time that profiling took."""
+        result, timeline = finish(run := self._start_peer(peer, self._flags(peer, [epochs], 0), profile))
+        trial = Trial.model_validate_json((run.folder / "measured.json").read_bytes())
+        share = sum(timeline.profile.cost_seconds.values()) / (result.train_seconds or math.inf) / len(self.cpus)
+        return trial.examples / trial.seconds, share
 
-    def _run_peer(
-        self, contender: Contender, lengths: Sequence[float], accuracy: float, profile: bool = False
-    ) -> Trial:
-        script = SCRIPTS / f"{contender.script}.py"
-        flags = [
+    def _run_peer(self, contender: Contender, lengths: Sequence[float], accuracy: float) -> Trial:
+        flags = self._flags(contender, lengths, accuracy)
+        if contender.on == "host":
+            return self._run_on_host(SCRIPTS / f"{contender.script}.py", flags)
+        return Trial.model_validate(measured(self._start_peer(contender, flags, profile=False)))
+
+    def _flags(self, contender: Contender, lengths: Sequence[float], accuracy: float) -> list[str]:
+        return [
             f"--data={self._data}",
             f"--model={contender.model}",
             f"--learning-rate={contender.learning_rate}",
@@ -107,13 +113,11 @@ class Track:
             *["--xla"] * contender.xla,
             *["--epochs", *map(str, lengths)],
         ]
-        if contender.on == "host":
-            return self._run_on_host(script, flags)
+
+    def _start_peer(self, contender: Contender, flags: list[str], profile: bool) -> Run:
         keras = 2 if contender.on == "workers" else 3  # Keras 3's fit fails under MultiWorkerMirroredStrategy
-        run = self._cluster.run(
-            script, *flags, on=contender.on, keras=keras, volumes=[f"{self._data}:ro"], profile=profile
-        )
-        return Trial.model_validate(measured(run))
+        script, volumes = SCRIPTS / f"{contender.script}.py", [f"{self._data}:ro"]
+        return self._cluster.run(script, *flags, on=contender.on, keras=keras, volumes=volumes, profile=profile)
 
     def _run_on_host(self, script: Path, flags: list[str]) -> Trial:
         """PyTorch is in no image, so it runs where tfrig does, pinned to the workers' CPUs."""
