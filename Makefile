@@ -28,8 +28,8 @@ up train: $(HOST)
 	@$(TFRIG) $@ $(SHAPE) $(ARGS)
 
 run: $(HOST)
-	@$(if $(SCRIPT),,$(error Name the script: make run SCRIPT=my.py))
-	@$(TFRIG) run $(call quote,$(SCRIPT)) $(SHAPE) $(ARGS)
+	@$(if $(SCRIPT)$(ARGS),,$(error Name the script: make run SCRIPT=my.py))
+	@$(TFRIG) run $(if $(SCRIPT),$(call quote,$(SCRIPT))) $(SHAPE) $(ARGS)
 
 lab: $(HOST)
 	@$(TFRIG) lab $(if $(LAB),$(call quote,$(LAB))) $(ARGS)

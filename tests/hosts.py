@@ -33,10 +33,10 @@ class Hosts:
             )
             self._shell(self._hosts[i], f"ip link set lo up; ip link set eth0 up; ip addr add {address}/24 dev eth0")
 
-    def start(self, host, log, ready, *arguments):
+    def start(self, host, log, ready, *arguments, python=sys.executable):
         """Start Python with these arguments on a host. The function returned waits until it has printed ``ready``."""
         with log.open("w") as output:
-            command = [*self._hosts[host], sys.executable, *arguments]
+            command = [*self._hosts[host], python, *arguments]
             self._processes.append(subprocess.Popen(command, stdout=output, stderr=output))
         return lambda: eventually(lambda: ready in log.read_text(), f"{ready!r} in {log}")
 

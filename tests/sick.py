@@ -31,8 +31,8 @@ class Case(NamedTuple):
     def name(self):
         return self.path.stem
 
-    def start(self, cluster, twin=False):
-        options = {"on": self.on, "keras": self.keras, "fail_on_hang": True, "timeout_seconds": 240}
+    def start(self, cluster, twin=False, **options):
+        options |= {"on": self.on, "keras": self.keras, "fail_on_hang": True, "timeout_seconds": 240}
         return cluster.run(self.path, *["twin"] * twin, **options)
 
 

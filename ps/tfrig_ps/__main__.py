@@ -1,6 +1,7 @@
 """Run one node until it is told to stop."""
 
 import argparse
+import importlib.util
 import os
 import signal
 import sys
@@ -36,7 +37,7 @@ def main() -> None:
     try:
         api = AgentServer(agent, arguments.host, arguments.port + AGENT_PORT_OFFSET)
         threading.Thread(target=api.serve_forever, args=(None,), daemon=True).start()
-        agent.prepare(preload=not gpus)
+        agent.prepare(preload=not gpus and bool(importlib.util.find_spec("tensorflow")))
         task = f"{arguments.permanent.job} {arguments.permanent.index}" if arguments.permanent else "This node"
         print(f"{task} is ready: gRPC on port {arguments.port}, its agent on {api.server_address[1]}.", flush=True)
         while not (arguments.permanent and (code := agent.permanent_exit_code()) is not None):

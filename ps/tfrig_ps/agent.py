@@ -16,7 +16,7 @@ from tfrig.common.protocol import LEASE_SECONDS, SERVER_START_SECONDS, AgentStat
 from tfrig.common.timeline import Sample
 from tfrig.common.versions import installed_versions
 from tfrig_ps import nvml
-from tfrig_ps.child import Child, preload_tensorflow, thread_environment
+from tfrig_ps.child import Child, preload_tensorflow, python_environment, thread_environment
 from tfrig_ps.output import HeldLines
 from tfrig_ps.profiling.inspector import Inspector
 from tfrig_ps.sampler import Sampler, own_cpus
@@ -128,8 +128,17 @@ class Agent:
 
     def inspect(self, question: Question) -> Answer:
         self._check_lease(question.run_id)
-        inspector = self._inspector
-        return inspector.answer(question) if inspector else Answer()
+        inspector, child = self._inspector, self._child
+        answer = inspector.answer(question) if inspector else Answer()
+        answer.open_files = child.open_files() if child and question.open_files else None
+        return answer
+
+    def stop(self, run_id: str) -> AgentStatus:
+        """End the process, and keep the lease."""
+        with self._launching:
+            self._check_lease(run_id)
+            self.stop_child()
+            return self.status()
 
     def release(self, run_id: str) -> AgentStatus:
         with self._state:
@@ -189,11 +198,12 @@ class Agent:
         cpus = self._sampler.allowed_cpus()
         visible = {"CUDA_VISIBLE_DEVICES": (",".join(self._gpus) if launch.all_gpus else gpu) or "-1"}
         self._added_environment = thread_environment(cpus, launch.min_inter_op_threads) | visible
+        self._added_environment |= python_environment(launch)
         environment = self._added_environment | launch.environment | visible
         inspector = Inspector(launch, has_gpu=visible["CUDA_VISIBLE_DEVICES"] != "-1") if launch.code else None
         environment |= inspector.environment(os.environ | environment) if inspector else {}
         # A fork keeps what the helper read at import, so anything with its own environment starts afresh.
-        fork = self._can_fork and not (launch.command or launch.environment or gpu)
+        fork = self._can_fork and not (launch.command or launch.environment or launch.python or gpu)
         self._kills_at_launch = self._sampler.out_of_memory_kills()
         try:
             child = Child(launch, self._port, environment, fork, self._output)

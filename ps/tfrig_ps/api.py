@@ -77,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
             return agent.launch(request.run_id, request.launch)
         if self.path == "/poll":
             return agent.poll(request.run_id, request.takes_output)
-        action = {"/lease": agent.lease, "/release": agent.release}.get(self.path)
+        action = {"/lease": agent.lease, "/stop": agent.stop, "/release": agent.release}.get(self.path)
         if action is None:
             raise TfrigError(f"it does not know the request {self.path}")
         return action(request.run_id)

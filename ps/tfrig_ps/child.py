@@ -25,8 +25,7 @@ PIPE_BYTES = 1 << 20
 KILL_SECONDS = 10
 #: Enough for sharded data and many peers. Far more would slow any program that closes every possible file.
 OPEN_FILES = 65_536
-#: Goes before the command of a script.
-_BECOME = [sys.executable, "-I", "-S", str(Path(__file__).with_name("become.py"))] * (sys.platform == "linux")
+_HERE = Path(__file__).parent
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -65,6 +64,25 @@ def thread_environment(allowed_cpus: float, min_inter_op_threads: int = SAFE_INT
     }
 
 
+def python_environment(launch: Launch) -> dict[str, str]:
+    """The variables that select the launch's Python and its packages."""
+    if not launch.python:
+        entries = [*launch.python_path, os.environ.get("PYTHONPATH")]
+        return {"PYTHONPATH": os.pathsep.join(filter(None, entries))} if launch.python_path else {}
+    return {
+        "PYTHONPATH": os.pathsep.join([*launch.python_path, str(_HERE / "alone")]),
+        "PATH": os.pathsep.join([str(Path(launch.python).parent), *os.get_exec_path()]),
+    }
+
+
+def _command(launch: Launch, port: int) -> list[str]:
+    python = launch.python or sys.executable
+    if not launch.command:
+        return [python, "-m", server.__name__, launch.model_dump_json(exclude={"environment"}), str(port)]
+    become = [python, "-I", "-S", str(_HERE / "become.py")]
+    return [*become, *launch.command] if launch.code and sys.platform == "linux" else launch.command
+
+
 class Child:
     def __init__(self, launch: Launch, port: int, environment: dict[str, str], fork: bool, output: HeldLines) -> None:
         self._output = output
@@ -75,10 +93,9 @@ class Child:
             self._process = _forks.Process(target=server.serve_forked, args=(launch, port, environment, writer))
             self._process.start()
         else:
-            command = [*_BECOME, *launch.command] if launch.command and launch.code else launch.command
             self._process = subprocess.Popen(
-                command or [sys.executable, "-m", server.__name__, launch.model_dump_json(), str(port)],
-                cwd=launch.folder,
+                _command(launch, port),
+                cwd=launch.folder if launch.command or not launch.folder else "/",
                 env=os.environ | environment,
                 stdin=subprocess.DEVNULL if launch.command else subprocess.PIPE,
                 stdout=writer.fileno(),
@@ -123,6 +140,18 @@ class Child:
             self._output.add(
                 [f"tfrig: stopped the processes that the script left running: {len(left_behind)} ({names})."]
             )
+
+    def open_files(self) -> list[str] | None:
+        """None if the system does not tell."""
+        paths: list[str] = []
+        for process in self._family():
+            try:
+                paths += [file.path for file in process.open_files()]
+            except psutil.NoSuchProcess:
+                continue
+            except (psutil.Error, OSError):
+                return None
+        return paths
 
     def _family(self) -> list[psutil.Process]:
         """The process and its descendants, orphans included, as far as they are alive."""

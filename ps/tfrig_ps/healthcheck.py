@@ -8,7 +8,7 @@ AGENT_PORT = 3222
 
 def main() -> None:
     connection = _socket.socket()
-    connection.settimeout(200)
+    connection.settimeout(float(sys.argv[1]) if sys.argv[1:] else 200)
     try:
         connection.connect(("127.0.0.1", AGENT_PORT))
         connection.sendall(b"GET /health HTTP/1.0\r\n\r\n")

@@ -1,15 +1,24 @@
-"""A TensorFlow server, alone in its process. It ends when its agent does."""
+"""A TensorFlow server, alone in its process. It ends when its agent does.
+
+It may run on a user's Python, so it needs only TensorFlow and the standard library of 3.9.
+"""
+
+from __future__ import annotations
 
 import ctypes
 import importlib
+import json
 import multiprocessing
 import os
 import sys
 from multiprocessing.connection import Connection
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
-from tfrig.common.protocol import Launch
 from tfrig_ps import inside
+
+if TYPE_CHECKING:
+    from tfrig.common.protocol import Launch
 
 
 def start_server(launch: Launch, port: int) -> Any:
@@ -29,7 +38,8 @@ def start_server(launch: Launch, port: int) -> Any:
     config.experimental.disable_thread_spinning = True
     config.gpu_options.allow_growth = True
     cluster = launch.cluster or {launch.job: {launch.index: f"localhost:{port}"}}
-    return Server(ClusterSpec(cluster), launch.job, launch.index, protocol="grpc", config=config)
+    tasks = {job: {int(index): address for index, address in cluster[job].items()} for job in cluster}
+    return Server(ClusterSpec(tasks), launch.job, launch.index, protocol="grpc", config=config)
 
 
 def keep_freed_memory() -> None:
@@ -53,6 +63,8 @@ def serve_forked(launch: Launch, port: int, environment: dict[str, str], output:
 
 
 if __name__ == "__main__":
-    _server = start_server(Launch.model_validate_json(sys.argv[1]), int(sys.argv[2]))
+    _launch: Any = SimpleNamespace(**json.loads(sys.argv[1]))
+    os.chdir(_launch.folder or ".")  # only now, or the user's files there could hide a module
+    _server = start_server(_launch, int(sys.argv[2]))
     sys.stdin.read()
     os._exit(0)

@@ -1,6 +1,7 @@
 """`tfrig server` and `tfrig train --cluster-spec`, on hosts that share no folder and no clock."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,9 @@ from hosts import Hosts, can_make_hosts
 from rig import REPOSITORY, SCRIPTS, Rig, multi_chunk_log
 from tfrig.common.errors import TfrigError
 from tfrig.common.spec import parse_spec
+from tfrig.images.interpreter import host_interpreter
+from tfrig.images.requirements import install_requirements
+from tfrig.plan.requirements import read_requirements
 from tfrig_trainer.nodes.preflight import check_cluster
 
 TASKS = [("ps", 0), ("worker", 0), ("worker", 1)]
@@ -113,8 +117,21 @@ def test_each_kind_of_absent_task_is_told_apart(trainer, hosts, small_data, tmp_
     assert "is no TensorFlow server" in trainer.tfrig("train", *flags, prefix=hosts.here, status=1).stderr
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("version", ["2.15", "2.17"])
+def test_a_real_server_of_another_release_is_named(trainer, hosts, small_data, tmp_path, version):
+    (tmp_path / "requirements.txt").write_text(f"tensorflow-cpu=={version}.*")
+    other = install_requirements(read_requirements(tmp_path / "requirements.txt"), host_interpreter(os.environ))
+    spec = {"worker": spec_of(hosts)["ps"]}
+    arguments = [SCRIPTS / "plain_server.py", json.dumps(spec), "worker", "0"]
+    hosts.start(0, tmp_path / "0.log", "is ready", *arguments, python=other.folder / "bin" / "python")()
+    flags = ["--data", small_data, "--cluster-spec", json.dumps(spec)]
+    said = trainer.tfrig("train", *flags, prefix=hosts.here, status=1).stderr
+    assert f"worker 0 at {spec['worker'][0]} runs TensorFlow {version}." in said
+
+
 def test_a_server_of_another_tensorflow_version_is_named(monkeypatch):
-    """The server is a stand-in that answers as TensorFlow 2.19 does. The tests above ask real ones."""
+    """The server is a stand-in that answers as TensorFlow 2.19 does, so that nothing is downloaded."""
     name = b"/job:worker/replica:0/task:0/device:CPU:0"
     device = bytes([0x0A, len(name)]) + name + b"\x12\x03CPU"
 

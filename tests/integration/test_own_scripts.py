@@ -103,7 +103,7 @@ def test_a_single_process_has_every_cpu_and_a_failed_download_is_explained(rig, 
 
 
 @pytest.mark.long
-def test_requirements_add_a_cached_layer_and_a_conflict_is_refused(rig, tmp_path):
+def test_requirements_are_installed_once_and_a_conflict_is_refused(rig, tmp_path):
     with zipfile.ZipFile(tmp_path / "greeting-1.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("greeting.py", f"WORD = {tmp_path.parent.name!r}")
         wheel.writestr("greeting-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n")
@@ -115,10 +115,9 @@ def test_requirements_add_a_cached_layer_and_a_conflict_is_refused(rig, tmp_path
     requirements.write_text("tensorflow>=2.16\n./greeting-1.0-py3-none-any.whl\n")
     first, second = rig.tfrig(*flags), rig.tfrig(*flags)
     assert first.stdout.count(f"| {tmp_path.parent.name}") == second.stdout.count(f"| {tmp_path.parent.name}") == 2
-    assert "Downloading" in first.stderr and not re.search("Downloading|layer|Recreated", second.stderr)
-    requirements.write_text("tensorflow==2.15.0\n")
-    assert "conflicts with the tensorflow 2.22" in rig.tfrig(*flags, status=2).stderr
-    requirements.unlink()  # or the shared cluster's next `up` would try it again
+    assert "Downloading" in first.stderr and not re.search("Downloading|Recreated", second.stderr)
+    requirements.write_text("--no-index\n./greeting-1.0-py3-none-any.whl\ngreeting==2\n")
+    assert "greeting==2" in rig.tfrig(*flags, status=2).stderr
 
 
 @pytest.mark.measures_load  # its test asserts that the workers were busy

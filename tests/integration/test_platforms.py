@@ -17,7 +17,7 @@ from tfrig.host.project import Project
 from tfrig.images import build
 from tfrig.images.engine import connect
 from tfrig.plan.needs import Mount
-from tfrig.runtimes.docker.additions import Additions, write_trainer_override
+from tfrig.runtimes.docker.additions import Additions
 from tfrig.runtimes.docker.compose import compose_program
 from tfrig.runtimes.docker.gpu_override import write_gpu_overrides
 from tfrig.runtimes.docker.machine import Machine
@@ -56,7 +56,7 @@ def merged(request, needs_docker):
 )
 def test_each_gpu_is_an_item_of_its_own_and_the_ps_gets_none(merged, tmp_path, template, kernel, ids):
     overrides = write_gpu_overrides(tmp_path, machine(kernel), template / "compose.gpu.yaml", "GPU-a,GPU-b")
-    alone = write_trainer_override(tmp_path, machine(kernel), COMPOSE_FILE, [], None, "GPU-a,GPU-b")
+    alone = Additions().write_trainer_override(tmp_path, machine(kernel), COMPOSE_FILE, None, "GPU-a,GPU-b", None)
     services = merged(*overrides, alone)
     for name in ("worker", "trainer"):
         devices = services[name]["deploy"]["resources"]["reservations"]["devices"]
@@ -67,7 +67,7 @@ def test_each_gpu_is_an_item_of_its_own_and_the_ps_gets_none(merged, tmp_path, t
 
 def test_under_selinux_only_the_services_with_mounts_lose_their_label_and_nothing_else(merged, tmp_path):
     selinux, mounts = machine(LINUX, "name=selinux"), [Mount(tmp_path, "/code")]
-    trainer = write_trainer_override(tmp_path, selinux, COMPOSE_FILE, mounts, None, None)
+    trainer = Additions(mounts=mounts).write_trainer_override(tmp_path, selinux, COMPOSE_FILE, None, None, None)
     kept, lifted = ["no-new-privileges:true"], ["label=disable", "no-new-privileges:true"]
     for overrides, nodes in (
         ([], kept),
@@ -83,7 +83,7 @@ def test_a_stale_credential_helper_does_not_stop_a_build(needs_docker, tmp_path,
     )
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     recipe = build._Recipe(f"tfrig-test-{os.getpid()}", "", {"Dockerfile": b"FROM scratch\nCOPY a /\n", "a": b""})
-    build._build(connect(), recipe, {})
+    build._build(connect(), recipe)
     assert docker.from_env().api.remove_image(recipe.tag)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tfrig import runtimes
 from tfrig.common.job import Address, Nodes
+from tfrig.plan.needs import Provided
 from tfrig.runtimes.contract import Prepared, Runtime
 from tfrig.runtimes.local.isolation import UNSHARE
 from tfrig.runtimes.trainer import Trainer
@@ -42,7 +43,7 @@ class PreloadedRuntime(Runtime):
             for number, port in enumerate(PORTS[role][:count], start=1):
                 nodes.addresses.append(Address(name=f"{role}-{number}", role=role, host="127.0.0.1", port=port))
         log = folder.log(nodes.trainer_name)
-        return Prepared(nodes, needs.code and str(needs.code), lambda: ForkedTrainer(folder, log))
+        return Prepared(nodes, Provided(code=needs.code and str(needs.code)), lambda: ForkedTrainer(folder, log))
 
 
 open_runtime = PreloadedRuntime

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from tfrig.common.job import Script
@@ -12,8 +14,9 @@ ABORTED = "InvalidArgumentError: Collective ops is aborted by: Shape mismatch in
 FAILED = Position(state="ended", detail="its process ended with status 1")
 
 
-def explain(path, outputs, other=FAILED, **facts):
-    script = Script(path=str(path), arguments=[], on="workers", environment={}, timeout_seconds=None)
+def explain(path, outputs, other=FAILED, settings=None, **facts):
+    script = Script(path=str(path), arguments=[], on="workers", environment={}, timeout_seconds=None, **settings or {})
+    script.code = [str(Path(path).parent)]
     positions = [FAILED.model_copy(update={"node": "one"}), other.model_copy(update={"node": "two"})]
     snapshot = Snapshot(seconds=0, reason="failure", positions=positions)
     return explain_failure(Failure(script, "one", FAILED.detail, outputs, snapshot, **facts))
@@ -28,7 +31,7 @@ def raised(line, source, error):
 @pytest.mark.parametrize(
     ("source", "error", "words"),
     [
-        ("", "URLError: <urlopen error [Errno -3] Temporary failure in name resolution>", "no outside network"),
+        ("", "URLError: <urlopen error [Errno -3] Temporary failure in name resolution>", "Pass --online"),
         ("", "ModuleNotFoundError: No module named 'pandas'", "do not have pandas"),
         ("", "OSError: [Errno 30] Read-only file system: '/code/out'", "$TFRIG_RUN_DIR"),
         (STRATEGY, IN_FIT + "unsupported", "--keras 2"),
@@ -76,3 +79,44 @@ def test_a_missing_checkpoint_is_put_down_to_tmp_only_where_each_node_has_its_ow
 def test_a_failed_collective_op_is_explained_by_where_the_other_worker_was(theirs, other, words):
     text = explain("/code/my.py", {"one": raised(16, "model.fit(x)", ABORTED), "two": theirs}, other)
     assert [word for word in words if word not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("source", "error", "words"),
+    [
+        ("f = open(p, 'w')", "OSError: [Errno 30] Read-only file system: 'logs/a b'", "write logs/a b: your code"),
+        ("f = open(p)", "PermissionError: [Errno 13] Permission denied: '/data/x'", "read /data/x: the script runs as"),
+        ("os.makedirs(p)", "PermissionError: [Errno 13] Permission denied: '/train'", "not write /train:"),
+        ("f(p)", "PermissionError: [Errno 13] Permission denied: '/train'", "not open /train:"),
+        ("f(p)", "PermissionDeniedError: /data/m; Read-only file system", "write /data/m, which is read-only"),
+        ("np.load(p)", "FileNotFoundError: [Errno 2] No such file or directory: 'd/x.npy'", "read d/x.npy: the work"),
+        ("np.loadtxt(p)", "FileNotFoundError: /mnt/x.csv not found.", "read /mnt/x.csv, which is not on the nodes"),
+        (
+            "next(it)",
+            "NotFoundError: {{function_node f}} /mnt/a.tfrecord; No such file or directory",
+            "open /mnt/a.tfrecord, which is not on the nodes",
+        ),
+        (
+            "model.save(p)",
+            "OSError: [Errno 13] Unable to synchronously create file (unable to open file: name = '/m.h5', errno = 13, "
+            "error message = 'Permission denied', flags = 13)",
+            "write /m.h5:",
+        ),
+        ("from . import a", "ImportError: attempted relative import with no known parent package", "-m package"),
+        ("import a", "ModuleNotFoundError: No module named 'tensorflow.contrib'", "Pin the one"),
+    ],
+)
+def test_what_a_node_lacks_is_named_with_whether_it_was_read_or_written(source, error, words):
+    assert words in explain("/code/my.py", {"one": raised(3, source, error)}, has_private_files=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "words"),
+    [
+        ({"online": True}, TRACEBACK + "Exception: URL fetch failure on", "although the nodes are online"),
+        ({"module": "pkg.trian"}, "/opt/venv/bin/python: No module named pkg.trian", "There is no module pkg.trian"),
+        ({"workdir": "/p"}, TRACEBACK + "OSError: [Errno 2] No such file or directory: 'x'", "not exist in /p"),
+    ],
+)
+def test_no_hint_names_a_flag_that_was_given(settings, error, words):
+    assert words in explain("/code/my.py", {"one": error}, settings=settings)

@@ -209,7 +209,7 @@ def test_a_stale_credential_helper_costs_a_pull_only_its_login(tmp_path, monkeyp
     monkeypatch.setattr(client.api, "_post", sent := Mock())
     monkeypatch.setattr(client.api, "_stream_helper", lambda *_, **__: [])
     with pytest.warns(UserWarning, match="desktop.exe"):
-        base._pull(client, OFFICIAL)
+        assert base.pull_image(client, OFFICIAL) is None
     assert sent.call_count == 1 and "without a login" in capsys.readouterr().err
 
 

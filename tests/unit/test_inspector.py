@@ -33,7 +33,7 @@ def start(tmp_path):
         (tmp_path / "my.py").write_text(source)
         command, environment = [sys.executable, "-u", str(tmp_path / "my.py")], {"TF_CONFIG": "given"} | environment
         agent.lease("run")
-        agent.launch("run", Launch(command=command, code=str(tmp_path), profile=profile, environment=environment))
+        agent.launch("run", Launch(command=command, code=[str(tmp_path)], profile=profile, environment=environment))
         return agent, eventually(lambda: agent.poll("run").lines, "its first line", 20)[0].split()
 
     yield launch

@@ -53,7 +53,8 @@ def signatures():
     for name, function in functions.items():
         for position, one in enumerate(inspect.signature(function).parameters.values()):
             place = "by name" if one.kind == one.KEYWORD_ONLY else f"{one.kind.description} at {position}"
-            yield f"{name}({one.name}): {place}" + ("" if one.default is one.empty else f", default {one.default!r}")
+            yield f"{name}({one.name}): {place}"  # a call that had to give it still can, once it has a default
+            yield from [f"{name}({one.name}): {place}, default {one.default!r}"] * (one.default is not one.empty)
     for node in ast.walk(ast.parse((REPOSITORY / "ps/tfrig_ps/packed.py").read_text())):  # it imports TensorFlow
         if isinstance(node, ast.FunctionDef) and not re.match("_[a-z]", node.name):
             yield f"PackedVariables.{node.name}({', '.join(argument.arg for argument in node.args.args)})"

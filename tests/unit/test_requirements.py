@@ -1,13 +1,18 @@
 import os
+import subprocess
+import tarfile
 import zipfile
 
 import pytest
 
 from tfrig.common.errors import InputError, TfrigError
-from tfrig.images.requirements import beyond_the_lock, install_requirements, locked_versions, read_lines
-from tfrig.images.wheels import Platform, lock_file
+from tfrig.images.interpreter import Interpreter, host_interpreter
+from tfrig.images.requirements import install_requirements
+from tfrig.plan.requirements import read_requirements
 
-PINNED = {"tensorflow": "2.22.0", "tf-keras": "2.22.0", "requests": "2.32.0"}
+
+def read_lines(file):
+    return read_requirements(file).lines
 
 
 @pytest.fixture
@@ -18,8 +23,8 @@ def file(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_comments_hashes_and_continuations_are_dropped_in_any_usual_encoding(file, encoding):
     text = "# ours\r\n\r\nsix==1.0 \\\r\n  --hash=sha256:aa \\\r\n  --hash sha256:bb\r\ntqdm  # bars\r\n"
-    file.write_text(text + "a @ file:///a.zip#sha256=cc", encoding)
-    assert list(read_lines(file)) == ["six==1.0", "tqdm", "a @ file:///a.zip#sha256=cc"]
+    file.write_text(text + "a @ https://a.invalid/a.zip#sha256=cc", encoding)
+    assert list(read_lines(file)) == ["six==1.0", "tqdm", "a @ https://a.invalid/a.zip#sha256=cc"]
 
 
 def test_paths_are_relative_to_the_file_that_names_them(file, tmp_path):
@@ -27,7 +32,12 @@ def test_paths_are_relative_to_the_file_that_names_them(file, tmp_path):
     for name, text in {"more.txt": "./a.whl\n-c pins.txt\n--find-links=.", "a.whl": "", "pins.txt": ""}.items():
         (inner / name).write_text(text)
     file.write_text("-r inner/more.txt\ninner")
-    assert list(read_lines(file)) == [f"{inner}/a.whl", f"-c {inner}/pins.txt", f"--find-links={inner}", "inner"]
+    assert list(read_lines(file)) == [
+        f"file://{inner}/a.whl",
+        f"-c {inner}/pins.txt",
+        f"--find-links file://{inner}",
+        "inner",
+    ]
 
 
 @pytest.mark.parametrize("included", ["absent.txt", "requirements.txt"])
@@ -37,36 +47,40 @@ def test_a_missing_or_circular_include_is_refused_by_name(file, included):
         list(read_lines(file))
 
 
-def test_what_the_lock_meets_is_left_out_and_the_rest_is_kept(file):
-    file.write_text("TensorFlow>=2.16\ntf_keras\ntensorflow==1.15; python_version < '3'\npandas<3\n--pre")
-    assert beyond_the_lock(file, PINNED, {}) == ["pandas<3", "--pre"]
+@pytest.mark.parametrize(
+    ("line", "after"),
+    [("-e .", ""), (".", ""), ("--editable=.[a,b]", "[a,b]"), ("./ ; os_name == 'posix'", " ; os_name == 'posix'"),
+     ("-e file:.", ""), ("mine[a] @ file://{}", "[a]")],
+)  # fmt: skip
+def test_a_folder_is_the_current_ones_as_for_pip_and_is_installed_in_place(tmp_path, monkeypatch, line, after):
+    (root := tmp_path / "my project" / "requirements").mkdir(parents=True)
+    monkeypatch.chdir(root.parent)
+    (root.parent / "setup.py").touch()
+    (root / "dev.txt").write_text(line.format(root.parent))
+    read = read_requirements(root / "dev.txt")
+    assert (read.lines, read.projects) == ((f"-e {root.parent.as_uri()}{after}",), (root.parent,))
 
 
-def test_a_conflict_is_refused_with_both_versions(file):
-    file.write_text("tensorflow==2.15.0")
-    with pytest.raises(InputError, match=r"tensorflow==2\.15\.0, which conflicts with the tensorflow 2\.22\.0"):
-        beyond_the_lock(file, PINNED, {})
-
-
-def test_the_extras_of_a_locked_package_are_still_installed(file):
-    file.write_text("requests[socks]")
-    assert beyond_the_lock(file, PINNED, {}) == ["requests[socks]"]
-
-
-def test_another_build_of_a_locked_package_is_refused_and_not_ignored(file):
-    file.write_text("tensorflow @ file:///builds/tensorflow-2.15.0.zip")
-    with pytest.raises(InputError, match="conflicts"):
-        beyond_the_lock(file, PINNED, {})
-
-
-def test_what_is_no_wheel_is_left_out_with_a_word(file, capsys):
-    file.write_text("-e .\n./lib\n./a.whl; os_name == 'posix'")
-    assert beyond_the_lock(file, PINNED, {}) == ["./a.whl; os_name == 'posix'"]
-    assert capsys.readouterr().err.count("left out") == 2
+@pytest.mark.parametrize(("line", "words"), [("-e .", "no pyproject.toml or setup.py"), ("./lib", "there is no")])
+def test_a_path_that_is_no_project_is_refused(file, tmp_path, monkeypatch, line, words):
+    monkeypatch.chdir(tmp_path)
+    file.write_text(line)
+    with pytest.raises(InputError, match=words):
+        read_requirements(file)
 
 
 #: No host that runs the tests is like this.
-IMAGE = Platform("aarch64", "3.12.99", glibc_minor=36)
+IMAGE = Interpreter(
+    version="3.12.99",
+    executable="/venv/bin/python",
+    real_executable="/bin/python",
+    machine="aarch64",
+    libc=("glibc", "2.36"),
+    folders=["/venv/lib"],
+    python_path=[],
+    user_base=None,
+    packages={"tensorflow_cpu": "2.22.0", "tf_keras": "2.22.0", "six": "1.0", "odd": "1.0-debian+x+y"},
+)
 
 
 @pytest.fixture
@@ -83,7 +97,7 @@ def index(tmp_path, monkeypatch):
         with zipfile.ZipFile(folder / f"{name}-{version}-{tag}.whl", "w") as wheel:
             fields = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}", "Provides-Extra: all"]
             info = f"{name}-{version}.dist-info"
-            wheel.writestr(f"{name}.py", tag)
+            wheel.writestr(f"{name}.py", f"{tag!r}")
             wheel.writestr(f"{info}/METADATA", "\n".join(fields + [f"Requires-Dist: {line}" for line in requires]))
             wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n")
             wheel.writestr(f"{info}/RECORD", "")
@@ -91,10 +105,100 @@ def index(tmp_path, monkeypatch):
     return add
 
 
-def install(file, *lines):
+def environment(file, *lines, base=IMAGE, keras_2=False):
     file.write_text("\n".join(lines))
-    folder = install_requirements(file, lock_file(IMAGE.machine, cuda=False), IMAGE)
-    return {path.stem: path.read_text() for path in folder.glob("*.py")}
+    return install_requirements(read_requirements(file, keras_2), base)
+
+
+def install(file, *lines, **options):
+    return {
+        path.stem: path.read_text().strip("'")
+        for path in environment(file, *lines, **options).folder.glob("lib/*/*/*.py")
+    }
+
+
+def test_what_the_python_has_is_not_fetched_again_but_its_extras_are(file, index):
+    assert install(file, "TensorFlow>=2.16", "tf_keras", "tensorflow==1.15; python_version < '3'") == {}
+    index("six", "more; extra == 'all'")
+    index("more")
+    assert install(file, "six[all]").keys() == {"more"}
+
+
+def test_a_pin_of_another_package_replaces_that_alone_and_says_so(file, index, capsys):
+    index("tensorflow_cpu", "six", version="2.22.0")
+    index("six", version="0.9")
+    assert install(file, "six<1").keys() == {"six"}
+    assert "six 0.9 in place of 1.0" in capsys.readouterr().err
+    assert not environment(file, "six<1").python("/there").runs_servers
+
+
+@pytest.mark.parametrize("line", ["tensorflow==2.17.*", "top"])
+def test_another_tensorflow_stands_alone_with_its_own_keras_2_and_runs_the_servers(file, index, line):
+    for name, *requires, version in [("tensorflow", "six", "2.17.1"), ("six", "1.0"), ("six", "2.0")]:
+        index(name, *requires, version=version)
+    for version in ("2.17.0", "2.22.0"):
+        index("tf_keras", "absent", version=version)
+    index("top", "tensorflow<2.18")
+    made = environment(file, line, keras_2=True)
+    assert made.python("/there").runs_servers and not list(made.folder.rglob("*.pth"))
+    assert made.contents.packages.items() >= {"tensorflow": "2.17.1", "tf-keras": "2.17.0", "six": "1.0"}.items()
+
+
+#: A build backend that needs no index. It makes a wheel whose module says how it was installed.
+BACKEND = """
+import os, zipfile
+def build_wheel(folder, *_, editable=False, **__):
+    if os.path.exists("broken"):
+        raise SystemExit("no compiler for Fortran")
+    with zipfile.ZipFile(f"{folder}/mine-2.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(*(("mine.pth", os.getcwd() + "/src") if editable else ("mine.py", "built")))
+        wheel.writestr("mine-2.0.dist-info/METADATA", open("PKG-INFO").read())
+        wheel.writestr("mine-2.0.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any")
+        wheel.writestr("mine-2.0.dist-info/RECORD", "")
+    return "mine-2.0-py3-none-any.whl"
+def build_editable(folder, *_, **__):
+    return build_wheel(folder, editable=True)
+"""
+
+
+@pytest.fixture
+def source(tmp_path, index):
+    (folder := tmp_path / "mine-2.0" / "src").mkdir(parents=True)
+    files = {"backend.py": BACKEND, "PKG-INFO": "Metadata-Version: 2.1\nName: mine\nVersion: 2.0\nRequires-Dist: more"}
+    files["pyproject.toml"] = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
+    for name, text in files.items():
+        (folder.parent / name).write_text(text)
+    index("more")
+    return folder.parent
+
+
+def release_source(source):
+    with tarfile.open(source.parent / "wheels" / "mine-2.0.tar.gz", "w:gz") as archive:
+        archive.add(source, source.name)
+
+
+def test_a_package_with_only_a_source_release_is_built(file, source):
+    release_source(source)
+    assert install(file, "mine") == {"mine": "built", "more": "py3-none-any"}
+
+
+def test_a_failed_build_is_named_with_its_cause_unless_an_older_wheel_does(file, source, index, capsys):
+    (source / "broken").touch()
+    release_source(source)
+    with pytest.raises(TfrigError, match=r"(?s)^mine of .* could not be built.*no compiler for Fortran"):
+        install(file, "mine")
+    index("mine")
+    assert install(file, "mine") == {"mine": "py3-none-any"} and "older wheel" in capsys.readouterr().err
+
+
+def test_a_project_is_imported_where_it_lies_beside_the_pythons_own_packages_and_an_edit_needs_no_install(file, source):
+    base, folders = host_interpreter(os.environ), set()
+    for word in ("first", "edited"):
+        (source / "src" / "mine.py").write_text(f"WORD = {word!r}")
+        folders.add(folder := environment(file, f"-e {source}", base=base).folder)
+        command = [folder / "bin" / "python", "-c", "import mine, more, pytest; print(mine.WORD)"]
+        assert subprocess.run(command, capture_output=True, text=True).stdout == f"{word}\n"
+    assert len(folders) == 1
 
 
 def test_markers_and_wheels_are_the_images_at_every_depth_and_locked_packages_stay_out(file, index):
@@ -107,11 +211,9 @@ def test_markers_and_wheels_are_the_images_at_every_depth_and_locked_packages_st
     for tag in tags:
         index("native", tag=tag)
     index("top", f"native; {there}", f"absent; {elsewhere}", "six")
-    index("six", version=locked_versions(lock_file(IMAGE.machine, cuda=False).read_text())["six"])
-    lines = [f"top; {there} and platform_machine == 'aarch64'", f"missing; {elsewhere}", f"numpy<1; {elsewhere}"]
+    index("six")
+    lines = [f"top; {there} and platform_machine == 'aarch64'", f"missing; {elsewhere}", f"six<1; {elsewhere}"]
     assert install(file, *lines) == {"top": "py3-none-any", "native": tags[0]}
-    with pytest.raises(InputError, match="conflicts with the numpy"):
-        install(file, f"numpy<1; {there}")
 
 
 @pytest.mark.parametrize(("requires", "named"), [("six<1", "six"), ("nowhere", "nowhere")])
@@ -146,3 +248,14 @@ def test_a_line_that_is_no_requirement_is_wrong_input(file, index):
     with pytest.raises(InputError, match=r"(?s)no requirement.*top=1\.0") as refusal:
         install(file, "top=1.0")
     assert "`-`" not in str(refusal.value)
+
+
+def test_variables_and_repositories_are_read_as_pip_freeze_and_pip_have_them(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("WHEELS", str(tmp_path))
+    (tmp_path / "a.whl").touch()
+    file.write_text("${WHEELS}/a.whl\n-e git+ssh://git@a.invalid/b.git#egg=b\nc --config-settings=d=/e")
+    assert read_lines(file) == (
+        f"file://{tmp_path}/a.whl",
+        "git+ssh://git@a.invalid/b.git#egg=b",
+        "c --config-settings=d=/e",
+    )

@@ -6,9 +6,9 @@ import pytest
 
 from tfrig.common.errors import InputError
 from tfrig.common.folder import RunFolder
-from tfrig.common.job import Job, Nodes
+from tfrig.common.job import Job, Nodes, ScriptPython
 from tfrig.common.record import Result
-from tfrig.plan.needs import Mount
+from tfrig.plan.needs import Mount, Provided
 from tfrig.plan.script import ScriptPlan, parse_variable, parse_volume
 
 
@@ -16,7 +16,7 @@ from tfrig.plan.script import ScriptPlan, parse_variable, parse_volume
 def plan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my.py").touch()
-    return ScriptPlan(Path("my.py"), ["--fast"], "chief", 3, {}, [], None, None)
+    return ScriptPlan(Path("my.py"), ["--fast"])
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,10 @@ def plan(tmp_path, monkeypatch):
         ({"path": Path("absent.py")}, "no script absent.py"),
         ({"requirements": Path("absent.txt")}, "no requirements file absent.txt"),
         ({"on": "worker"}, "chief, workers, all or single"),
+        ({"path": None}, "Name the script"),
+        *(({"module": name}, "is no module") for name in ("train.py", "pkg/train", ".train", "-c")),
+        ({"workdir": Path("absent")}, "-w names absent"),
+        ({"restarts": -1}, "--restarts is -1"),
         ({"keras": 1}, "--keras is 1"),
         *(({"timeout_seconds": seconds}, "--timeout") for seconds in (0, math.inf, math.nan)),
         ({"environment": {"A B": "1"}}, "cannot name a variable"),
@@ -38,7 +42,7 @@ def test_a_wrong_request_is_refused_by_name(plan, change, words):
 
 def test_the_nodes_get_the_variables_and_the_result_only_their_names(plan, tmp_path):
     job = Job(result=Result(id="a", runtime="docker"), nodes=Nodes(trainer_name="trainer", workers=2, ps=1))
-    replace(plan, keras=2, environment={"WORD": "private"}).lay_out(job, RunFolder(tmp_path), "/code")
+    replace(plan, keras=2, environment={"WORD": "private"}).lay_out(job, RunFolder(tmp_path), Provided("/code"))
     assert (job.script.path, job.script.arguments) == ("/code/my.py", ["--fast"])
     assert job.script.environment == {"WORD": "private", "TF_USE_LEGACY_KERAS": "1"}
     assert job.result.config["env"] == ["WORD"] and "private" not in job.result.model_dump_json()
@@ -46,7 +50,7 @@ def test_the_nodes_get_the_variables_and_the_result_only_their_names(plan, tmp_p
 
 def test_the_nodes_need_the_scripts_folder(plan, tmp_path):
     needs = plan.needs()
-    assert (needs.code, needs.code_on_nodes, needs.single) == (tmp_path, True, False)
+    assert (needs.code, needs.runs_script, needs.single) == (tmp_path, True, False)
     assert replace(plan, on="single").needs().single
 
 
@@ -70,3 +74,74 @@ def test_a_volume_is_read_as_docker_reads_it(plan, tmp_path, text, target, read_
 def test_a_wrong_volume_is_refused(plan, text):
     with pytest.raises(InputError, match="does not exist" if "absent" in text else "is not a volume"):
         parse_volume(text)
+
+
+def laid_out(plan, **provided):
+    job = Job(result=Result(id="a", runtime="docker"), nodes=Nodes(trainer_name="trainer", workers=2, ps=1))
+    plan.lay_out(job, RunFolder(Path()), Provided("/code", **provided))
+    return job.script
+
+
+@pytest.fixture
+def project(plan, tmp_path):
+    for name in ("pyproject.toml", "scripts/train.py", "lib/helper.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).touch()
+    tmp_path.chmod(0o755)
+    return replace(plan, path=Path("scripts/train.py"))
+
+
+def test_a_working_folder_is_writable_at_its_own_path_and_so_is_the_script_in_it(project, tmp_path):
+    plan = replace(project, workdir=Path(), volumes=["."])
+    assert plan.needs().volumes == (Mount(tmp_path, str(tmp_path), read_only=False),)
+    assert (laid_out(plan).workdir, laid_out(plan).path) == (str(tmp_path), f"{tmp_path}/scripts/train.py")
+
+
+def test_a_script_below_a_projects_root_can_read_the_root_unless_that_is_the_home(project, tmp_path, monkeypatch):
+    assert project.needs().volumes == (Mount(tmp_path, str(tmp_path)),)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert replace(project).needs().volumes == () and laid_out(replace(project)).path == "/code/train.py"
+
+
+def test_a_src_folder_of_packages_is_put_on_the_path_with_a_word(project, tmp_path, capsys):
+    Path("src/pkg").mkdir(parents=True)
+    Path("src/pkg/__init__.py").touch()
+    assert laid_out(replace(project, path=None, module="pkg")).python_path == [f"{tmp_path}/src"]
+    assert "src/ is put on the import path" in capsys.readouterr().err
+    Path("src/__init__.py").touch()
+    assert laid_out(replace(project, path=None, module="src.pkg")).python_path == []
+
+
+def test_pythonpath_is_made_absolute_and_shown_but_the_nodes_own_paths_stay(project, tmp_path, capsys):
+    Path("pyproject.toml").unlink()
+    plan = replace(project, environment={"PYTHONPATH": "lib:/code/more:/data/x:/absent"}, volumes=["scripts:/data"])
+    script = laid_out(plan)
+    assert script.python_path == [f"{tmp_path}/lib", "/code/more", "/data/x", "/absent"] and not script.environment
+    assert [mount.target for mount in plan.needs().volumes] == ["/data", f"{tmp_path}/lib"]
+    assert capsys.readouterr().err.count("PYTHONPATH names") == 1
+
+
+@pytest.mark.parametrize("folder", ["/", "/usr", "/etc"])
+def test_a_working_folder_that_would_hide_the_system_is_refused(plan, folder):
+    with pytest.raises(InputError, match="would hide"):
+        replace(plan, workdir=Path(folder)).needs()
+
+
+def test_keras_2_is_switched_to_only_where_that_is_needed_and_possible(plan):
+    def environment(**versions):
+        return laid_out(replace(plan, keras=2), python=ScriptPython(executable="p", versions=versions)).environment
+
+    assert environment(keras="2.15.0") == {}
+    assert environment(keras="3.4.1", tf_keras="2.17.0") == {"TF_USE_LEGACY_KERAS": "1"}
+    with pytest.raises(InputError, match="needs the package tf_keras"):
+        environment(keras="3.4.1")
+
+
+@pytest.mark.parametrize("volume", [".:ro", "lib:{}"])
+def test_a_volume_that_the_working_folder_would_replace_is_refused(project, tmp_path, volume):
+    with pytest.raises(InputError, match="mounted twice"):
+        replace(project, workdir=Path(), volumes=[volume.format(tmp_path)]).needs()
+
+
+def test_a_script_stays_in_code_when_a_volume_is_mounted_below_that(project):
+    assert laid_out(replace(project, volumes=["lib:/code/data"])).path == "/code/train.py"

@@ -1,5 +1,6 @@
 """A cluster, and the runs on it."""
 
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -130,8 +131,10 @@ class Cluster:
 
     def run(
         self,
-        script: StrPath,
+        script: StrPath | None = None,
         *arguments: str,
+        module: str | None = None,
+        workdir: StrPath | None = None,
         on: str = "chief",
         keras: int = 3,
         env: Mapping[str, str] | None = None,
@@ -140,18 +143,35 @@ class Cluster:
         timeout_seconds: float | None = None,
         profile: bool = True,
         fail_on_hang: bool = False,
+        image: str | None = None,
+        restarts: int = 0,
+        online: bool = False,
     ) -> Run:
         """Start a script with the TF_CONFIG of this cluster, as ``tfrig run`` does, and return at once.
 
-        ``profile=False`` is --no-profile, and ``fail_on_hang=True`` is --fail-on hang.
+        With ``module`` (-m), every positional argument is the module's. ``profile=False`` is --no-profile, and
+        ``fail_on_hang=True`` is --fail-on hang.
         """
-        given("The script's name", script)
-        packages = Path(path) if (path := given("--requirements", requirements)) else None
-        return self._start(
-            ScriptPlan(
-                Path(script), arguments, on, keras, env or {}, volumes, packages, timeout_seconds, profile, fail_on_hang
-            )
+        if module is not None and script is not None:
+            arguments, script = (os.fspath(script), *arguments), None
+        plan = ScriptPlan(
+            path=_path("The script's name", script),
+            arguments=arguments,
+            on=on,
+            keras=keras,
+            environment=env or {},
+            volumes=volumes,
+            requirements=_path("--requirements", requirements),
+            timeout_seconds=timeout_seconds,
+            profile=profile,
+            fail_on_hang=fail_on_hang,
+            module=given("-m", module),
+            workdir=_path("-w", workdir),
+            image=given("--image", image),
+            restarts=restarts,
+            online=online,
         )
+        return self._start(plan)
 
     def _runtime(self) -> Runtime:
         return runtime_for_cluster(self._project, self._file)
@@ -171,7 +191,11 @@ class Cluster:
             if nodes.spec:
                 config["cluster_spec"] = as_strings(nodes.spec)
             job = Job(result=Result(id=folder.path.name, runtime=runtime.name, config=config), nodes=nodes)
-            plan.lay_out(job, folder, prepared.code)
+            plan.lay_out(job, folder, prepared.provided)
             self._latest_run = Run(job, folder, prepared.start_trainer, claim)
             unless_started.pop_all()
             return self._latest_run
+
+
+def _path(flag: str, value: StrPath | None) -> Path | None:
+    return Path(text) if (text := given(flag, value)) else None

@@ -18,6 +18,7 @@ from tfrig.host.console import say, show
 from tfrig.report.summary import node_table
 from tfrig.runs.explain import explain, write_report, write_trace
 from tfrig.runs.folders import mark_latest
+from tfrig.runs.leftovers import clear_homes, name_new_files
 from tfrig.runtimes.trainer import Trainer
 
 #: How long a trainer has to save and end once it is asked to.
@@ -146,6 +147,8 @@ class Run:
         shutil.rmtree(self._folder.work, ignore_errors=True)
         explained = explain(self._folder, result)
         write_json(self._folder.result, result, indent=2)
+        name_new_files(self._folder)
+        clear_homes(self._folder)
         write_report(self._folder.report, [explained])
         if (trace := self._folder.trace).exists():
             trace = trace.with_name(f"tfrig-{trace.name}")

@@ -78,8 +78,14 @@ def train(
 
 
 def run(
-    script: str,
+    script: Annotated[str | None, Argument(help="A Python file. Leave it out with -m.")] = None,
     arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="For the script.")] = None,
+    module: Annotated[
+        str | None, Option("--module", "-m", metavar="MODULE", help="Run this module, as python -m does.")
+    ] = None,
+    workdir: Annotated[
+        str | None, Option("--workdir", "-w", metavar="DIR", help="The writable working folder of every node.")
+    ] = None,
     on: Annotated[str, Option(metavar="chief|workers|all|single", help="Where the script runs.")] = "chief",
     keras: Annotated[int, Option(metavar="2|3", help="2 makes tf.keras stand for tf_keras.")] = 3,
     env: Annotated[
@@ -88,7 +94,10 @@ def run(
     volume: Annotated[
         list[str] | None, Option("--volume", "-v", metavar="SOURCE[:TARGET][:ro]", help="A mount for every node.")
     ] = None,
-    requirements: Annotated[str | None, Option(metavar="FILE", help="Further packages, as for pip.")] = None,
+    requirements: Annotated[str | None, Option(metavar="FILE", help="Packages, as for pip.")] = None,
+    image: Annotated[str | None, Option("--image", metavar="IMAGE", help="Run on this image of yours.")] = None,
+    online: Annotated[bool, Option("--online", help="Let the nodes reach out, and keep what they download.")] = False,
+    restarts: Annotated[int, Option(metavar="N", help="Start every copy again after a failure, N times.")] = 0,
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="Fail if the script runs longer.")] = None,
     no_profile: Annotated[bool, Option("--no-profile", help="Sample no stacks, and trace no ops.")] = False,
     workers: Workers = None,
@@ -107,6 +116,8 @@ def run(
         started = cluster.run(
             script,
             *arguments or (),
+            module=module,
+            workdir=workdir,
             on=on,
             keras=keras,
             env=dict(map(parse_variable, env or ())),
@@ -115,6 +126,9 @@ def run(
             timeout_seconds=timeout,
             profile=not no_profile,
             fail_on_hang="hang" in codes,
+            image=image,
+            restarts=restarts,
+            online=online,
         )
         result = _follow(started, with_bar=False)
         emit(result)

@@ -47,6 +47,21 @@ class RunFolder:
         return self.path / "cwd"
 
     @property
+    def homes(self) -> Path:
+        """A home folder for each copy of a script, by its node's name. It is removed when the run ends."""
+        return self.path / ".homes"
+
+    @property
+    def script_homes(self) -> Path:
+        """What a script saved in ``homes``."""
+        return self.path / "script-homes"
+
+    @property
+    def whole_files(self) -> Path:
+        """Lists the files in ``homes`` that were written to their end, as JSON."""
+        return self.homes / "whole.json"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

@@ -49,16 +49,36 @@ class Training(BaseModel):
     resume: bool = False
 
 
+class ScriptPython(BaseModel):
+    """The Python that runs a script, where that is not the nodes' own."""
+
+    executable: str
+    path: list[str] = []  # its own PYTHONPATH
+    #: Whether its TensorFlow is not the nodes' own either, so that it has to run the servers too.
+    runs_servers: bool = False
+    versions: dict[str, str] = {}
+
+
 class Script(BaseModel):
     """A user's script. Paths are as the nodes see them."""
 
-    path: str
+    path: str | None  # None for a module
     arguments: list[str]
     on: str
     environment: dict[str, str]
     timeout_seconds: float | None
     profile: bool = True
     fail_on_hang: bool = False
+    module: str | None = None
+    #: The folders of the user's code. The first is the script's own, or the one that holds the module.
+    code: list[str] = []
+    workdir: str | None = None
+    python: ScriptPython | None = None
+    python_path: list[str] = []
+    #: If each copy gets a home folder of its own: the links in that, and what they lead to.
+    home: dict[str, str] | None = None
+    online: bool = False
+    restarts: int = 0
 
 
 class Address(BaseModel):

@@ -51,8 +51,12 @@ class Launch(BaseModel):
     gpu_slot: int | None = None
     all_gpus: bool = False
     min_inter_op_threads: int = SAFE_INTER_OP_THREADS
-    #: The folder of the user's code. With one, the process can be asked where it is.
-    code: str | None = None
+    #: The folders of the user's code. With any, the process can be asked where it is.
+    code: list[str] = []
+    #: A Python that has other packages than the agent's. It sees nothing of tfrig but ``tfrig_ps``.
+    python: str | None = None
+    #: The first entries of its PYTHONPATH.
+    python_path: list[str] = []
     #: Whether it is also sampled, and can be asked for op traces.
     profile: bool = False
 
@@ -70,6 +74,7 @@ class Question(BaseModel):
     trace_seconds: float = 0
     ops: list[tuple[str, str]] = []  # to look up in the script's graphs: an op's name, and its consumer's if known
     position: bool = False
+    open_files: bool = False
     finish: bool = False  # stop sampling, and hand over what is left
 
 
@@ -80,6 +85,7 @@ class Answer(BaseModel):
     origins: dict[str, Origin] = {}
     variables: list[tuple[str, str, int]] = []  # name, device and bytes
     position: Position | None = None
+    open_files: list[str] | None = None  # those of the process and its descendants
     windows: list[StackWindow] = []
     retraced: list[Retraced] = []
     cost_seconds: float = 0  # the CPU time of all profiling so far

@@ -43,8 +43,10 @@ class View:
         self.place: str | None = result.config.get("on")  # of a script; None for tfrig's own training
         self._tables = {name: np.array(rows, float) for name, rows in timeline.samples.items() if len(rows) > 1}
         start = result.setup_seconds or 0.0
-        #: All of the training or the script, up to where it hung.
-        self.whole = Span(start, start + (result.train_seconds or 0.0))
+        end = start + (result.train_seconds or 0.0)
+        start = min(end, max([start, *(event.seconds for event in result.events if event.kind == "restart")]))
+        #: All of the training or of the script's last start, up to where it hung.
+        self.whole = Span(start, end)
         if self.hang:
             self.whole = self.whole.within(Span(start, self.hang.seconds - self.hang.still_seconds))
         self.seen = Evidence(timeline, self.whole)
@@ -61,7 +63,7 @@ class View:
     @cached_property
     def hang(self) -> Snapshot | None:
         """The hang that the run never got out of."""
-        kinds = [event.kind for event in self.result.events if event.kind in ("hang", "hang-over")]
+        kinds = [event.kind for event in self.result.events if event.kind in ("hang", "hang-over", "restart")]
         if kinds[-1:] != ["hang"] or self.result.status == "finished":
             return None
         hangs = [snapshot for snapshot in self.timeline.profile.snapshots if snapshot.reason == "hang"]

@@ -25,8 +25,12 @@ def find_base(client: docker.DockerClient) -> str:
     """The name of a base image that the engine holds, pulled only if it holds none."""
     if held := held_base(client):
         return held
-    _pull(client, wanted_base())
-    return wanted_base()
+    name = wanted_base()
+    if reason := pull_image(client, name):
+        also = "" if name in (OFFICIAL, BOOTSTRAPPED) else " and unset TFRIG_BASE_IMAGE"
+        advice = f"Where no registry is reachable, run `make base-image`{also}."
+        raise Unavailable(f"Could not pull {name} ({reason}).", advice=advice)
+    return name
 
 
 def wanted_base() -> str:
@@ -48,7 +52,9 @@ def has_image(client: docker.DockerClient, name: str) -> bool:
     return True
 
 
-def _pull(client: docker.DockerClient, name: str) -> None:
+def pull_image(client: docker.DockerClient, name: str) -> str | None:
+    """Returns why it failed, if it did."""
+
     def pull() -> None:
         try:
             events = client.api.pull(name, stream=True, decode=True)
@@ -63,15 +69,11 @@ def _pull(client: docker.DockerClient, name: str) -> None:
     try:
         with progress(f"Pulling {name}"):
             within(PULL_TIMEOUT_SECONDS, pull)
-        return
+        return None
     except TimeoutError:
-        reason = f"not done after {PULL_TIMEOUT_SECONDS} s"
+        return f"not done after {PULL_TIMEOUT_SECONDS} s"
     except ENGINE_ERRORS as error:
-        reason = " ".join(explanation(error).split())
-    also = "" if name in (OFFICIAL, BOOTSTRAPPED) else " and unset TFRIG_BASE_IMAGE"
-    raise Unavailable(
-        f"Could not pull {name} ({reason}).", advice=f"Where no registry is reachable, run `make base-image`{also}."
-    )
+        return " ".join(explanation(error).split())
 
 
 def bootstrap(client: docker.DockerClient) -> None:

@@ -5,11 +5,9 @@ import hashlib
 import importlib.util
 import io
 import marshal
-import os
 import re
 import sys
 import tarfile
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -26,7 +24,6 @@ from tfrig.images import tensorflow_layer
 from tfrig.images.base import find_base, has_image, held_base
 from tfrig.images.calls import within
 from tfrig.images.engine import ENGINE_ERRORS, raise_if_error
-from tfrig.images.requirements import install_requirements, requirements_key
 from tfrig.images.wheels import OVERRIDES, PIP_TIMEOUT_SECONDS, download_wheels, lock_file
 
 BUILD_TIMEOUT_SECONDS = 1800
@@ -49,7 +46,6 @@ class _Recipe:
     parent: str
     files: Mapping[str, bytes]
     target: str | None = None
-    parent_argument: str = "TENSORFLOW_IMAGE"
 
     @property
     def tag(self) -> str:
@@ -74,7 +70,7 @@ def ensure_images(client: docker.DockerClient, *, cuda: bool) -> Images:
                 wheels = download_wheels(lock_file(platform.machine, cuda=cuda), platform)
                 say(f"Building {tensorflow}, which takes a few minutes, once")
                 tensorflow_layer.build_layer(client, base, wheels, tensorflow)
-            _build_absent(client, [node, trainer], {})
+            _build_absent(client, [node, trainer])
             for tag in () if cuda else tags:
                 client.api.tag(tag, tag.partition(":")[0], "latest")
     return Images(*tags)
@@ -166,41 +162,33 @@ def _byte_code(files: Mapping[str, bytes]) -> dict[str, bytes]:
     return compiled
 
 
-def _write_context(context: IO[bytes], files: Mapping[str, bytes], large: Mapping[str, Path]) -> None:
+def _write_context(context: IO[bytes], files: Mapping[str, bytes]) -> None:
     with tarfile.open(fileobj=context, mode="w") as archive:
-
-        def add(name: str, size: int, content: IO[bytes], executable: bool = False) -> None:
-            entry = tarfile.TarInfo(name)  # Root's and readable by all, whatever the file on the host is.
-            entry.size, entry.mode = size, 0o755 if executable else 0o644
-            archive.addfile(entry, content)
-
         for name, content in sorted({**files, **_byte_code(files)}.items()):
-            add(name, len(content), io.BytesIO(content))
-        for name, path in large.items():
-            with path.open("rb") as stream:
-                add(name, path.stat().st_size, stream, executable=os.access(path, os.X_OK))
+            entry = tarfile.TarInfo(name)  # Root's and readable by all, whatever the file on the host is.
+            entry.size, entry.mode = len(content), 0o644
+            archive.addfile(entry, io.BytesIO(content))
     context.seek(0)
 
 
-def _build_absent(client: docker.DockerClient, recipes: Sequence[_Recipe], large: Mapping[str, Path]) -> None:
+def _build_absent(client: docker.DockerClient, recipes: Sequence[_Recipe]) -> None:
     if absent := [recipe for recipe in recipes if not has_image(client, recipe.tag)]:
         with progress(f"Building {' and '.join(recipe.tag for recipe in absent)}"), ThreadPoolExecutor() as pool:
-            list(pool.map(lambda recipe: _build(client, recipe, large), absent))
+            list(pool.map(lambda recipe: _build(client, recipe), absent))
 
 
-def _build(client: docker.DockerClient, recipe: _Recipe, large: Mapping[str, Path]) -> None:
+def _build(client: docker.DockerClient, recipe: _Recipe) -> None:
     output: list[str] = []
 
     def build() -> None:
-        # In the cache, since /tmp is often in memory and a user's packages may be large.
-        with tempfile.TemporaryFile(dir=cache_folder()) as context:
-            _write_context(context, recipe.files, large)
+        with io.BytesIO() as context:
+            _write_context(context, recipe.files)
             for event in client.api.build(
                 fileobj=context,
                 custom_context=True,
                 tag=recipe.tag,
                 target=recipe.target,
-                buildargs={recipe.parent_argument: recipe.parent},
+                buildargs={"TENSORFLOW_IMAGE": recipe.parent},
                 network_mode="none",
                 use_config_proxy=False,
                 rm=True,
@@ -219,19 +207,3 @@ def _build(client: docker.DockerClient, recipe: _Recipe, large: Mapping[str, Pat
             "\n".join([f"Could not build {recipe.tag}: {reason}", *lines[-15:]])
             + "\nFix what these lines name, or check the engine's disk space with `docker system df`."
         ) from error
-
-
-def with_requirements(client: docker.DockerClient, images: Images, file: Path, *, cuda: bool) -> Images:
-    """The same images with a layer of the user's packages on top."""
-    # /opt/tfrig is on the import path already, which saves a build step.
-    files = {"Dockerfile": b"ARG IMAGE\nFROM ${IMAGE}\nCOPY packages /opt/tfrig\n", "key": requirements_key(file)}
-    node = _Recipe("tfrig-node", images.node, files, parent_argument="IMAGE")
-    trainer = _Recipe("tfrig-trainer", images.trainer, files, parent_argument="IMAGE")
-    if not (has_image(client, node.tag) and has_image(client, trainer.tag)):
-        platform = tensorflow_layer.platform_of(client, images.node)
-        folder = install_requirements(file, lock_file(platform.machine, cuda=cuda), platform)
-        packages = {f"packages/{path.relative_to(folder)}": path for path in folder.rglob("*") if path.is_file()}
-        say(f"Adding a layer with the packages of {file.name}")
-        with _build_lock():
-            _build_absent(client, [node, trainer], packages)
-    return Images(images.tensorflow, node.tag, trainer.tag)

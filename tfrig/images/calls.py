@@ -13,10 +13,10 @@ from tfrig.images.engine import UNPRIVILEGED_UID
 PROBE_TIMEOUT_SECONDS = 60
 
 
-def run_python(client: docker.DockerClient, image: str, code: str, **options: Any) -> str:
+def run_python(client: docker.DockerClient, image: str, code: str, program: str = "python3", **options: Any) -> str:
     """What a throw-away container prints. The engine's own refusals are raised as they are."""
     options.setdefault("user", f"{UNPRIVILEGED_UID}:{UNPRIVILEGED_UID}")
-    container = client.containers.create(image, ["-c", code], entrypoint="python3", network_mode="none", **options)
+    container = client.containers.create(image, ["-c", code], entrypoint=[program], network_mode="none", **options)
     try:
         # Attached, since not every logging driver lets the output be read afterwards.
         output = container.attach(stream=True, demux=True)

@@ -1,126 +1,210 @@
-"""A user's requirements file, installed beside the locked packages without moving any of them."""
+"""A virtual environment with a user's requirements, made on the host for the Python that the script runs on.
 
-import codecs
+It holds only what that Python lacks or has in another version, and falls back on that Python's packages for the rest.
+With another TensorFlow it stands alone, since TensorFlow loads libraries from every other copy on the import path.
+"""
+
+import json
+import platform
 import re
-import sys
-import tempfile
-from collections.abc import Iterator
+import stat
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from platform import python_version
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
+from pydantic import BaseModel
 
 from tfrig.common.errors import InputError, TfrigError
+from tfrig.common.folder import write_json
+from tfrig.common.job import ScriptPython
+from tfrig.common.stacks import listed
 from tfrig.host.console import progress, say
+from tfrig.images.interpreter import TENSORFLOWS, Interpreter, tensorflow_in, versions_in
 from tfrig.images.uv import Uv, UvFailed
-from tfrig.images.wheels import Platform, cached_packages, locked_for, overrides_for
+from tfrig.images.wheels import cached_packages, minor_version, overrides_for
+from tfrig.plan.requirements import Requirements
 
-TENSORFLOWS = ("tensorflow", "tensorflow-cpu")
-_WHEEL = r".+?\.whl(?=\s*($|[\[;]))"  # before any extras or marker
-
-
-def requirements_key(file: Path) -> bytes:
-    """Changes when the requirements do, and not when only a comment does."""
-    lines = list(read_lines(file))
-    paths = [Path(found[0]) for line in lines if (found := re.match(_WHEEL, line))]
-    wheels = [path.read_bytes() for path in paths if path.is_file()]
-    return b"\n".join([*map(str.encode, lines), *wheels])
+#: The first release whose tf.keras is Keras 3.
+_KERAS_3_SINCE = Version("2.16.0.dev0")
 
 
-def install_requirements(file: Path, lock: Path, platform: Platform | None) -> Path:
-    """A cached folder with what ``file`` needs beyond ``lock``, for ``platform`` or else for this Python."""
-    python = platform.python_version if platform else python_version()
-    locked = locked_for(lock, python)
-    pinned = locked_versions(locked)
-    lines = beyond_the_lock(file, pinned, platform.markers() if platform else {})
+class Contents(BaseModel):
+    packages: dict[str, str]  # all that a script can import there, by version
+    stands_alone: bool
 
+
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+    contents: Contents
+    base: Interpreter
+
+    def python(self, seen_at: str) -> ScriptPython:
+        """For nodes that see the folder at that path."""
+        own = tensorflow_in(self.contents.packages) != tensorflow_in(self.base.packages)
+        versions = versions_in(self.contents.packages, self.base.version)
+        return ScriptPython(executable=f"{seen_at}/bin/python", runs_servers=own, versions=versions)
+
+    @property
+    def is_compiled(self) -> bool:
+        return _can_compile(self.base)
+
+
+def install_requirements(requirements: Requirements, base: Interpreter, cuda: bool = False) -> Environment:
     def install(folder: Path) -> None:
-        uv = Uv(platform, [line for line in lines if line.startswith("-")])
-        wanted = [line for line in lines if not line.startswith("-")]
-        (folder / "tfrig-requirements.txt").write_text("\n".join(wanted) + "\n")
-        if not wanted:
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            constraints, overrides = Path(scratch, "constraints.txt"), Path(scratch, "overrides.txt")
-            constraints.write_text("".join(f"{name}=={version}\n" for name, version in pinned.items()))
-            overrides.write_text(overrides_for(python))
-            flags = ["--no-header", "--no-annotate", *(f"--no-emit-package={name}" for name in pinned)]
-            resolved = uv.run("compile", wanted, "--constraints", constraints, "--overrides", overrides, *flags)
-        if resolved:
-            uv.run("install", resolved, "--no-deps", "--link-mode=copy", f"--target={folder}")
-
-    def install_or_explain(folder: Path) -> None:
         try:
-            with progress(f"Downloading the packages of {file.name}"):
-                install(folder)
+            with progress(f"Downloading the packages of {requirements.file.name}"):
+                _Install(requirements, base, cuda).into(folder)
         except UvFailed as error:
-            if "Couldn't parse" in str(error) or "Unexpected" in str(error).partition("\n")[0]:
-                reason = re.sub(r"\A.*\n\s*(?:[Cc]aused by|cause):\s*", "", str(error))
-                raise InputError(f"{file} has a line that is no requirement: {reason}\nCorrect that line.") from None
-            if "No solution found" not in str(error):
-                advice = "Check those lines, and pip's index and proxy settings (`pip config list`)."
-                raise TfrigError(f"The packages of {file} could not be installed:\n{error}\n{advice}") from None
-            raise InputError(
-                f"{file} cannot be met with wheels for Python {python}{' on Linux' if platform else ''} beside "
-                f"tfrig's TensorFlow {pinned['tensorflow']} and the packages that it is locked with ({lock}).\n"
-                f"{error}\nCheck the spelling of what this names, and loosen or remove its pin."
-            ) from None
+            raise _explained(error, requirements.file, base) from None
 
-    inputs = requirements_key(file) + locked.encode() + repr(platform or sys.implementation.cache_tag).encode()
-    return cached_packages("requirements", inputs, install_or_explain)
-
-
-def locked_versions(locked: str) -> dict[str, str]:
-    pinned = dict(re.findall(r"^([\w.-]+)==(\S+)", locked, re.MULTILINE))
-    return pinned | dict.fromkeys(TENSORFLOWS, next(pinned[name] for name in TENSORFLOWS if name in pinned))
+    settings = [base.model_dump(), cuda, requirements.wants_keras_2]
+    folder = cached_packages("environment", requirements.key + json.dumps(settings).encode(), install)
+    contents = Contents.model_validate_json((folder / "contents.json").read_bytes())
+    if changed := [
+        f"{name} {version} in place of {had}"
+        for name, version in contents.packages.items()
+        if (had := _pins(base).get(name)) not in (None, version) and (name in TENSORFLOWS or not contents.stands_alone)
+    ]:
+        alone = " The script and the servers run on its packages alone." * contents.stands_alone
+        say(f"{requirements.file.name} brings {listed(changed, 6)}.{alone}")
+    return Environment(folder, contents, base)
 
 
-def beyond_the_lock(file: Path, pinned: dict[str, str], markers: dict[str, str]) -> list[str]:
-    """The file's lines, without those that a locked package meets. One that it does not meet is refused.
+class _Install:
+    def __init__(self, requirements: Requirements, base: Interpreter, cuda: bool) -> None:
+        self._base, self._cuda, self._wants_keras_2 = base, cuda, requirements.wants_keras_2
+        self._wanted = [line for line in requirements.lines if not _is_option(line)]
+        # To build one of the large packages that come with TensorFlow would take minutes, and then most likely fail.
+        wheels_only = {*base.packages, *TENSORFLOWS} & {"numpy", "h5py", "grpcio", "ml-dtypes", "scipy", *TENSORFLOWS}
+        self._uv = Uv(base.platform, list(filter(_is_option, requirements.lines)), wheels_only)
 
-    ``markers`` says how the Python that will run differs from this one.
-    """
-    lines = []
-    for line in read_lines(file):
-        if re.match(r"-e|--editable|[./]", line) and not re.match(_WHEEL, line):
-            say(f"{file.name} has the line {line!r}, which is left out: only wheels are installed.")
-            continue
+    def into(self, folder: Path) -> None:
+        packages = _make_environment(folder, self._base)
         try:
-            requirement = Requirement(line)
-        except InvalidRequirement:  # an option or a path, which uv will judge
-            lines.append(line)
-            continue
-        version = pinned.get(canonicalize_name(requirement.name))
-        if version is None:
-            lines.append(line)
-        elif requirement.marker and not requirement.marker.evaluate(markers):
-            continue
-        elif requirement.url or version not in requirement.specifier:
-            raise InputError(
-                f"{file} asks for {line}, which conflicts with the {requirement.name} {version} that tfrig's "
-                "TensorFlow is locked with. Loosen or remove that line."
-            )
-        elif requirement.extras and canonicalize_name(requirement.name) not in TENSORFLOWS:
-            lines.append(line)  # for what the extras bring
-    return lines
+            contents = self._fill(packages)
+        except UvFailed as error:
+            # Its newest release may have only its source, where an older one has a wheel.
+            if not (name := error.unbuilt()):
+                raise
+            self._uv.wheels_only.add(name)
+            try:
+                contents = self._fill(packages)
+            except UvFailed:
+                raise error from None
+            say(f"The newest {name} that suits could not be built, so an older wheel of it is used.")
+        if not contents.stands_alone:
+            lines = [f"import site; site.addsitedir({path!a})\n" for path in self._base.folders]
+            (packages / "zz-base.pth").write_text("".join(lines))  # its name puts it after the projects' own
+        write_json(folder / "contents.json", contents)
+        for path in [folder, *folder.rglob("*")]:  # containers may run as another user
+            if not path.is_symlink() and not (mode := path.stat().st_mode) & stat.S_IROTH:
+                path.chmod(mode | (0o055 if mode & stat.S_IXUSR else 0o044))
+
+    def _fill(self, packages: Path) -> Contents:
+        pins, theirs = _pins(self._base), tensorflow_in(self._base.packages)
+        if (resolved := self._resolve_beside(pins)) is None:
+            resolved = self._resolve_freely(pins)
+        ours = tensorflow_in(_versions(resolved)) or theirs
+        stands_alone = bool(ours and theirs and ours[1] != theirs[1])
+        if not stands_alone:
+            resolved = [line for line in resolved if not _versions([line]).items() & pins.items()]
+        if resolved:
+            self._install(resolved, packages)
+        present = ({} if stands_alone else self._base.packages) | _installed(packages)
+        if self._wants_keras_2 and ours and Version(ours[1]) >= _KERAS_3_SINCE and "tf-keras" not in present:
+            self._install([f"tf-keras=={minor_version(ours[1])}.*"], packages)  # without its own choice of TensorFlow
+        return Contents(packages=present | _installed(packages), stands_alone=stands_alone)
+
+    def _resolve_beside(self, pins: dict[str, str]) -> list[str] | None:
+        """None if that would move a package which the Python has."""
+        markers = self._base.platform.markers() if self._base.platform else {}
+        lines = []
+        for line in self._wanted:
+            try:
+                requirement = Requirement(line)
+            except InvalidRequirement:  # a path, or a mistake which uv will name
+                lines.append(line)
+                continue
+            name = canonicalize_name(requirement.name)
+            if requirement.marker and not requirement.marker.evaluate(markers):
+                continue
+            if name in pins and (requirement.url or not requirement.specifier.contains(pins[name], prereleases=True)):
+                return None
+            if name not in pins or (requirement.extras and name not in TENSORFLOWS):
+                lines.append(line)
+        try:
+            return self._uv.resolve(lines, constraints=pins, overrides=overrides_for(self._base.version))
+        except UvFailed as error:
+            if not error.is_conflict():
+                raise
+            return None
+
+    def _resolve_freely(self, pins: dict[str, str]) -> list[str]:
+        """The Python's own versions are kept where they can be. TensorFlow is resolved too, so that it still works."""
+        lines = list(self._wanted)
+        resolved = self._uv.resolve(lines, preferred=pins)
+        if tensorflow := tensorflow_in(_versions(resolved)) or tensorflow_in(self._base.packages):
+            lines += [f"{tensorflow[0]}{'[and-cuda]' * (self._cuda and tensorflow[0] == 'tensorflow')}"]
+            lines += ["tensorboard"] * ("tensorboard" in pins)  # for tf.summary
+        return self._uv.resolve(lines, preferred=pins)
+
+    def _install(self, lines: Sequence[str], packages: Path) -> None:
+        flags = ["--no-deps", f"--target={packages}", *["--compile-bytecode"] * _can_compile(self._base)]
+        self._uv.run("install", lines, *flags)
 
 
-def read_lines(file: Path, depth: int = 0) -> Iterator[str]:
-    """Logical lines, with included files read in and paths made absolute. Hashes are dropped."""
-    if depth > 10 or not file.is_file():
-        raise InputError(f"The requirements file {file} is missing, or includes itself. Check the -r lines.")
-    content = file.read_bytes()
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `pip freeze >` writes
-    text = re.sub(r"\\\r?\n", " ", content.decode("utf-16" if utf16 else "utf-8-sig", errors="replace"))
-    for raw in text.splitlines():
-        line = re.sub(r"(^|\s)#.*|\s--hash[= ]\S+", "", raw).strip()
-        if included := re.fullmatch(r"(?:-r|--requirement)[= ]*(.+)", line):
-            yield from read_lines(file.parent / included[1], depth + 1)
-        elif local := re.fullmatch(r"((?:-[cf]|--constraint|--find-links)[= ]+)(.+)", line):
-            path = file.parent / local[2]
-            yield f"{local[1]}{path.resolve()}" if path.exists() else line
-        elif (wheel := re.match(_WHEEL, line)) and (path := file.parent / wheel[0]).exists():
-            yield f"{path.resolve()}{line[wheel.end() :]}"
-        elif line:
-            yield line
+def _make_environment(folder: Path, base: Interpreter) -> Path:
+    """By hand, since that Python may exist only in an image. Returns the folder for the packages."""
+    (folder / "bin").mkdir()
+    for name in ("python", "python3"):
+        (folder / "bin" / name).symlink_to(base.real_executable)
+    home = Path(base.real_executable).parent
+    (folder / "pyvenv.cfg").write_text(f"home = {home}\ninclude-system-site-packages = false\n")
+    (packages := folder / "lib" / f"python{minor_version(base.version)}" / "site-packages").mkdir(parents=True)
+    return packages
+
+
+def _is_option(line: str) -> bool:
+    return line.startswith("-") and not line.startswith(("-e", "--editable"))
+
+
+def _can_compile(base: Interpreter) -> bool:
+    return minor_version(base.version) == minor_version(platform.python_version())
+
+
+def _pins(base: Interpreter) -> dict[str, str]:
+    """Each of TensorFlow's names stands for the one that is there."""
+    tensorflow = tensorflow_in(base.packages)
+    return base.packages | (dict.fromkeys(TENSORFLOWS[:2], tensorflow[1]) if tensorflow else {})
+
+
+def _versions(lines: Sequence[str]) -> dict[str, str]:
+    return dict(re.findall(r"^([\w.-]+)==([^\s;]+)", "\n".join(lines), re.MULTILINE))
+
+
+def _installed(packages: Path) -> dict[str, str]:
+    names = (path.stem.rpartition("-") for path in packages.glob("*.dist-info"))
+    return {canonicalize_name(name): version for name, _, version in names}
+
+
+def _explained(error: UvFailed, file: Path, base: Interpreter) -> TfrigError:
+    python = f"Python {base.version}{'' if base.is_host else ' on Linux'}"
+    if "Couldn't parse" in str(error) or "Unexpected" in str(error).partition("\n")[0]:
+        reason = re.sub(r"\A.*\n\s*(?:[Cc]aused by|cause):\s*", "", str(error))
+        return InputError(f"{file} has a line that is no requirement: {reason}\nCorrect that line.")
+    if error.is_conflict():
+        advice = "Check the spelling of what this names, and loosen or remove its pin."
+        if re.search("ABI tag|Python>=|implementation tag", str(error)):
+            advice = "That release is for another Python. Pin another, or run on an image that has it, with --image."
+        return InputError(f"{file} cannot be met for {python}.\n{error}\n{advice}")
+    if re.search(r"Failed to (download and )?build", str(error)):
+        return TfrigError(
+            f"{error.unbuilt() or 'A project'} of {file} has no wheel for {python}, and could not be built on this "
+            f"machine:\n{error}\nMend what that names, or install it in an image of yours and pass --image."
+        )
+    advice = "Check those lines, and pip's index and proxy settings (`pip config list`)."
+    return TfrigError(f"The packages of {file} could not be installed:\n{error}\n{advice}")

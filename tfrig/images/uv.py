@@ -2,11 +2,15 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from packaging.version import VERSION_PATTERN
 
 from tfrig.common.errors import TfrigError
 from tfrig.host.paths import cache_folder, user_path
@@ -28,10 +32,19 @@ _VARIABLES = {
 class UvFailed(TfrigError):
     """The message is uv's."""
 
+    def is_conflict(self) -> bool:
+        return "No solution found" in str(self)
+
+    def unbuilt(self) -> str | None:
+        """The package from an index whose source could not be built."""
+        found = re.search(r"Failed to (?:download and )?build `([\w.-]+)==", str(self))
+        return found[1] if found else None
+
 
 class Uv:
-    def __init__(self, platform: Platform | None, options: Sequence[str]) -> None:
+    def __init__(self, platform: Platform | None, options: Sequence[str], wheels_only: set[str]) -> None:
         """``options`` are the lines of a requirements file that start with a dash. They come before pip's settings."""
+        self.wheels_only = wheels_only
         settings = pip_settings()
         earlier_indexes = [line for line in options if line.startswith(_INDEX)][:-1]  # pip takes the last
         options = list((Counter(options) - Counter(earlier_indexes)).keys())
@@ -44,7 +57,7 @@ class Uv:
         }
         self._flags = ["--no-config", "--quiet", "--system-certs", "--color=never", f"--cache-dir={cache_folder('uv')}"]
         # As pip does, it takes the best version from any index.
-        self._flags += [f"--python={sys.executable}", "--only-binary=:all:", "--index-strategy=unsafe-best-match"]
+        self._flags += [f"--python={sys.executable}", "--index-strategy=unsafe-best-match", "--no-sources"]
         if platform:
             glibc = max((minor for minor in _GLIBCS if minor <= platform.glibc_minor), default=_GLIBCS[0])
             self._flags += [f"--python-version={platform.python_version}"]
@@ -54,9 +67,33 @@ class Uv:
         self._flags += [f"--allow-insecure-host={host}" for host in trusted + settings.get("trusted-host", "").split()]
         self._flags += ["--prerelease=allow"] * ("--pre" in options or _is_on(settings, "pre"))
 
+    def resolve(
+        self,
+        requirements: Sequence[str],
+        constraints: Mapping[str, str] | None = None,
+        preferred: Mapping[str, str] | None = None,
+        overrides: str = "",
+    ) -> list[str]:
+        """A line for each package that they need. Both mappings give versions by name."""
+        if not requirements:
+            return []
+        with tempfile.TemporaryDirectory() as scratch:
+            flags = ["--no-header", "--no-annotate"]
+            # uv keeps the versions that its output file has, where it can.
+            for flag, text in (
+                ("constraints", _pinned(constraints)),
+                ("output-file", _pinned(preferred)),
+                ("overrides", overrides),
+            ):
+                Path(scratch, flag).write_text(text)
+                flags.append(f"--{flag}={Path(scratch, flag)}")
+            self.run("compile", requirements, *flags)
+            return Path(scratch, "output-file").read_text().splitlines()
+
     def run(self, command: str, requirements: Sequence[str], *flags: str | Path) -> list[str]:
         """The lines that `uv pip COMMAND` prints."""
         source = ["-"] if command == "compile" else ["--requirements=-"]
+        flags += tuple(f"--only-binary={name}" for name in sorted(self.wheels_only))
         try:
             done = subprocess.run(
                 [sys.executable, "-m", "uv", "pip", command, *source, *self._flags, *flags],
@@ -72,6 +109,12 @@ class Uv:
         if done.returncode:
             raise UvFailed(done.stderr.strip())
         return done.stdout.splitlines()
+
+
+def _pinned(versions: Mapping[str, str] | None) -> str:
+    """Without the odd versions that some systems give their own packages."""
+    valid = re.compile(VERSION_PATTERN, re.VERBOSE | re.IGNORECASE).fullmatch
+    return "".join(f"{name}=={version}\n" for name, version in (versions or {}).items() if valid(version))
 
 
 def pip_settings() -> dict[str, str]:

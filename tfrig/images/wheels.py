@@ -81,6 +81,12 @@ def locked_for(lock: Path, python_version: str) -> str:
     return text + overrides
 
 
+def locked_versions(locked: str) -> dict[str, str]:
+    """TensorFlow's is there under its plain name too."""
+    pinned = dict(re.findall(r"^([\w.-]+)==(\S+)", locked, re.MULTILINE))
+    return {"tensorflow": pinned.get("tensorflow-cpu", "")} | pinned
+
+
 def overrides_for(python_version: str) -> str:
     return OVERRIDES.read_text() if minor_version(python_version) in OVERRIDDEN_PYTHONS else ""
 

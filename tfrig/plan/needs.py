@@ -1,7 +1,10 @@
-"""What a run asks of its runtime."""
+"""What a run asks of its runtime, and what it is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from tfrig.common.job import ScriptPython
+from tfrig.plan.requirements import Requirements
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,22 @@ class Needs:
 
     #: A folder of the user's code. Nodes need it for a script; for a model file, only the trainer does.
     code: Path | None = None
-    code_on_nodes: bool = False
+    runs_script: bool = False
     volumes: tuple[Mount, ...] = ()
-    requirements: Path | None = None
+    requirements: Requirements | None = None
+    image: str | None = None
+    online: bool = False
+    #: Whether a worker that dies is started again, as a ps always is.
+    restarts_workers: bool = False
     #: The trainer alone, on every allowed CPU and GPU.
     single: bool = False
+
+
+@dataclass(frozen=True)
+class Provided:
+    """Where the nodes find what the run needs."""
+
+    code: str | None = None
+    python: ScriptPython | None = None
+    home: dict[str, str] | None = None  # as in Script
+    environment: dict[str, str] = field(default_factory=dict)

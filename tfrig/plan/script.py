@@ -3,41 +3,51 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from tfrig.common.errors import InputError, check_range
 from tfrig.common.folder import RunFolder
-from tfrig.common.job import POSITIVE, Job, Script
+from tfrig.common.job import POSITIVE, Job, Script, ScriptPython
 from tfrig.host.paths import escape_bytes, require_utf8, user_path
-from tfrig.plan.needs import Mount, Needs
+from tfrig.plan.layout import Layout, plan_layout, shows
+from tfrig.plan.needs import Mount, Needs, Provided
+from tfrig.plan.requirements import Requirements, read_requirements
 
 PLACES = ("chief", "workers", "all", "single")
+MAX_RESTARTS = 100
 
 
 @dataclass(frozen=True)
 class ScriptPlan:
-    path: Path
+    path: Path | None  # None for a module
     arguments: Sequence[str]
-    on: str
-    keras: int
-    environment: Mapping[str, str]
-    volumes: Sequence[str]
-    requirements: Path | None
-    timeout_seconds: float | None
+    on: str = "chief"
+    keras: int = 3
+    environment: Mapping[str, str] = field(default_factory=dict)
+    volumes: Sequence[str] = ()
+    requirements: Path | None = None
+    timeout_seconds: float | None = None
     profile: bool = True
     fail_on_hang: bool = False
+    module: str | None = None
+    workdir: Path | None = None
+    image: str | None = None
+    restarts: int = 0
+    online: bool = False
 
     def __post_init__(self) -> None:
-        for what, path in (("script", self.path), ("requirements file", self.requirements)):
-            if path and not path.is_file():
-                raise InputError(f"There is no {what} {path}. Check the path.")
+        self._check_program()
+        if self.requirements and not self.requirements.is_file():
+            raise InputError(f"There is no requirements file {self.requirements}. Check the path.")
         if self.on not in PLACES:
             raise InputError(f"--on is {self.on!r}. Choose {', '.join(PLACES[:-1])} or {PLACES[-1]}.")
         check_range("--keras", self.keras, 2, 3, "Choose 2 or 3.")
+        check_range("--restarts", self.restarts, 0, MAX_RESTARTS)
         check_range("--timeout", self.timeout_seconds, *POSITIVE, "Give a number of seconds above 0.")
-        require_utf8("The path", self.path.resolve(), *[self.requirements.resolve()] if self.requirements else ())
-        require_utf8("The argument", *self.arguments, *self.volumes)
+        require_utf8("The path", *(path.resolve() for path in (self._script, self.requirements, self.workdir) if path))
+        require_utf8("The argument", *self.arguments, *self.volumes, self.image or "")
         for name, value in self.environment.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 raise InputError(f"{name!r} cannot name a variable. Write -e NAME=value.")
@@ -46,27 +56,80 @@ class ScriptPlan:
             if name in ("TF_CONFIG", "CUDA_VISIBLE_DEVICES", "TFRIG_RUN_DIR", "TFRIG_TARGET"):
                 raise InputError(f"tfrig sets {name} for each node. Leave it out, and use --workers, --ps or --gpus.")
 
+    def _check_program(self) -> None:
+        if self.workdir and not self.workdir.is_dir():
+            raise InputError(f"-w names {self.workdir}, which is no folder. Create it first.")
+        if self.module is not None:
+            if not all(re.fullmatch(r"\w[\w-]*", part) for part in self.module.split(".")) or self.module.endswith(
+                ".py"
+            ):
+                raise InputError(f"-m names {self.module!r}, which is no module. Write it as in -m package.train.")
+        elif not self.path:
+            raise InputError("Name the script to run, or a module with -m.")
+        elif not self._script:
+            raise InputError(f"There is no script {self.path}. Check the path.")
+
+    @cached_property
+    def _script(self) -> Path | None:
+        """It is looked for as the shell would complete it, and then in the working folder."""
+        candidates = [folder / self.path for folder in (Path(), self.workdir) if folder and self.path]
+        return next((path.resolve() for path in candidates if path.is_file()), None)
+
+    @cached_property
+    def _requirements(self) -> Requirements | None:
+        return read_requirements(self.requirements, self.keras == 2) if self.requirements else None
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return plan_layout(
+            self._script,
+            self.workdir.resolve() if self.workdir else None,
+            self.environment.get("PYTHONPATH", ""),
+            list(map(parse_volume, self.volumes)),
+            self._requirements.projects if self._requirements else (),
+        )
+
     def needs(self) -> Needs:
+        layout = self._layout
         return Needs(
-            code=self.path.resolve().parent,
-            code_on_nodes=True,
-            volumes=tuple(map(parse_volume, self.volumes)),
-            requirements=self.requirements.resolve() if self.requirements else None,
+            code=layout.code,
+            runs_script=True,
+            volumes=layout.mounts,
+            requirements=self._requirements,
+            image=self.image,
+            online=self.online,
+            restarts_workers=self.restarts > 0,
             single=self.on == "single",
         )
 
-    def lay_out(self, job: Job, folder: RunFolder, code: str | None) -> None:
+    def lay_out(self, job: Job, folder: RunFolder, provided: Provided) -> None:
+        layout = self._layout
+        code = provided.code or ""
+        # With a volume below it, /code is where the user expects the script.
+        if shows(layout.mounts, layout.code) and not any(m.target.startswith(f"{code}/") for m in layout.mounts):
+            code = str(layout.code)
+        shown = [mount.target for mount in layout.mounts if mount.target not in self._volume_targets()]
+        environment = provided.environment | {k: v for k, v in self.environment.items() if k != "PYTHONPATH"}
         job.script = Script(
-            path=f"{code}/{self.path.resolve().name}",
+            path=f"{code}/{self._script.name}" if self._script else None,
+            module=self.module,
             arguments=list(self.arguments),
             on=self.on,
-            environment=dict(self.environment) | ({"TF_USE_LEGACY_KERAS": "1"} if self.keras == 2 else {}),
+            environment=environment | self._keras_environment(provided.python),
             timeout_seconds=self.timeout_seconds,
             profile=self.profile,
             fail_on_hang=self.fail_on_hang,
+            code=list(dict.fromkeys([code, *shown, *layout.python_path])),
+            workdir=str(layout.root) if self.workdir else None,
+            python=provided.python,
+            python_path=list(layout.python_path),
+            home=provided.home,
+            online=self.online,
+            restarts=self.restarts,
         )
         job.result.config |= {
-            "script": str(self.path.resolve()),
+            "script": str(self._script) if self._script else None,
+            "module": self.module,
             "arguments": list(self.arguments),
             "on": self.on,
             "keras": self.keras,
@@ -74,7 +137,26 @@ class ScriptPlan:
             "env": sorted(self.environment),  # never the values, which may be secrets
             "volumes": list(self.volumes),
             "requirements": str(self.requirements.resolve()) if self.requirements else None,
+            "workdir": job.script.workdir,
+            "image": self.image,
+            "restarts": self.restarts,
+            "online": self.online,
         }
+
+    def _volume_targets(self) -> set[str]:
+        """They hold data, and no code of the user's, unless it is the working folder too."""
+        return {parse_volume(text).target for text in self.volumes} - {str(self._layout.root)}
+
+    def _keras_environment(self, python: ScriptPython | None) -> dict[str, str]:
+        """Before TensorFlow 2.16, tf.keras is Keras 2 as it is."""
+        if self.keras == 3 or (python and python.versions.get("keras", "").startswith("2.")):
+            return {}
+        if python and "tf_keras" not in python.versions:
+            raise InputError(
+                "--keras 2 needs the package tf_keras, which the image does not have. "
+                "Add it there, or list it in a file and pass --requirements."
+            )
+        return {"TF_USE_LEGACY_KERAS": "1"}
 
 
 def parse_variable(text: str) -> tuple[str, str]:

@@ -20,7 +20,7 @@ from tfrig.common.job import BUILT_IN_MODELS, Job, Training, TrainSettings
 from tfrig.data import Dataset, load_dataset
 from tfrig.host.console import say
 from tfrig.host.paths import escape_bytes, require_utf8, unescape_bytes, user_path
-from tfrig.plan.needs import Mount, Needs
+from tfrig.plan.needs import Mount, Needs, Provided
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class TrainingPlan:
         volumes = (Mount(Path(streamed), streamed),) if streamed else ()
         return Needs(code=self.model_file.parent if self.model_file else None, volumes=volumes)
 
-    def lay_out(self, job: Job, folder: RunFolder, code: str | None) -> None:
+    def lay_out(self, job: Job, folder: RunFolder, provided: Provided) -> None:
         for name in ("x_train", "y_train", "x_test", "y_test") if self.dataset else ():
             np.save(folder.array(name), getattr(self.dataset, name))
         job.result.dataset = self.data_name
@@ -60,7 +60,7 @@ class TrainingPlan:
             settings=self.settings,
             data_sha256=self.data_sha256,
             data_scale=self.dataset.scale if self.dataset else 1,
-            model_file=f"{code}/{self.model_file.name}" if self.model_file else None,
+            model_file=f"{provided.code}/{self.model_file.name}" if self.model_file else None,
             streams=self.dataset is None,
             resume=self.start is not None,
         )

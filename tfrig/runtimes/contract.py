@@ -11,7 +11,7 @@ from tfrig.common.folder import RunFolder
 from tfrig.common.job import Nodes
 from tfrig.common.record import Role
 from tfrig.host.checks import Checks
-from tfrig.plan.needs import Needs
+from tfrig.plan.needs import Needs, Provided
 from tfrig.plan.shape import Shape
 from tfrig.runtimes.trainer import Trainer
 
@@ -30,7 +30,7 @@ class NodeStatus(BaseModel):
 @dataclass(frozen=True)
 class Prepared:
     nodes: Nodes
-    code: str | None  # the user's folder as the nodes see it
+    provided: Provided
     #: Called once the run's folder holds the job. It gets those files to the trainer, and starts that.
     start_trainer: Callable[[], Trainer]
 

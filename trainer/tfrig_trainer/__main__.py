@@ -57,6 +57,8 @@ def main() -> None:
     channel = Channel(folder.log(job.nodes.trainer_name))
     result = job.result
     result.versions |= installed_versions()
+    if job.script and job.script.python:
+        result.versions = {"tfrig": result.versions["tfrig"]} | job.script.python.versions
     recorder = Recorder(folder, result, channel)
     directory = NodeDirectory(job.nodes, recorder, channel.check_stop)
     try:

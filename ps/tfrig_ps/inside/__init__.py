@@ -4,7 +4,7 @@ It starts TensorFlow's profiler, which a process without a server offers no othe
 script starts its own. It reads sizes and lines from the script's graphs, counts the traces of each tf.function, and
 notes a replaced TF_CONFIG. It changes nothing that the script computes, and none of its errors reach the script.
 
-It uses only the standard library, and no other part of tfrig. The agent's end is profiling/link.py.
+It uses only Python 3.9's standard library, and no other part of tfrig. The agent's end is profiling/link.py.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from .graphs import Graphs
 from .own_code import OwnCode
 from .profiler import Profiler
 
-#: Holds the folder that is shared with the agent, and then the folder of the user's code.
+#: Holds the folder that is shared with the agent, and then the folders of the user's code.
 VARIABLE = "_TFRIG_INSIDE"
 
 
@@ -41,7 +41,7 @@ def start() -> None:
                 (draft := folder / f"{name}.{_thread.get_ident()}").write_bytes(content)
                 draft.replace(folder / name)
 
-    graphs, profiler = Graphs(OwnCode(code), write), Profiler(folder, write)
+    graphs, profiler = Graphs(OwnCode(*code), write), Profiler(folder, write)
     hook = _OnImport([graphs.watch, profiler.watch_sessions, profiler.watch_client, profiler.watch_run_options])
     sys.meta_path.insert(0, hook)
     hook.find_spec()  # a server has imported TensorFlow already

@@ -31,9 +31,8 @@ ATTACH_TRIES = 3
 
 class Inspector:
     def __init__(self, launch: Launch, has_gpu: bool) -> None:
-        assert launch.code is not None
         self.cannot_attach: str | None = None
-        self._code, self._is_script, self._profiles = OwnCode(launch.code), bool(launch.command), launch.profile
+        self._code, self._is_script, self._profiles = OwnCode(*launch.code), bool(launch.command), launch.profile
         self._given_tf_config = launch.environment.get("TF_CONFIG")
         self._has_gpu = has_gpu
         self._link = Link(launch.code)

@@ -18,7 +18,7 @@ ANSWER_SECONDS = 5.0
 
 
 class Link:
-    def __init__(self, code: str) -> None:
+    def __init__(self, code: list[str]) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="tfrig-profile-"))
         self._code = code
         os.mkfifo(self.folder / "requests")

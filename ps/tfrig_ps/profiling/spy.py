@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import sysconfig
 import time
 from contextlib import suppress
@@ -125,6 +126,7 @@ class Recording:
 
 def _command(action: str, pid: int, *flags: str) -> list[str]:
     beside_python = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", f"{os.name}_user")]
+    beside_python.insert(0, str(Path(sys.executable).parent))
     if not (program := shutil.which("py-spy", path=os.pathsep.join([*beside_python, *os.get_exec_path()]))):
         raise CannotAttach("py-spy is not installed beside this Python")
     return [program, action, f"--pid={pid}", "--nonblocking", "--full-filenames", *flags]

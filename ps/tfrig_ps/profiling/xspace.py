@@ -38,10 +38,11 @@ class Label(NamedTuple):
 @functools.cache
 def schema() -> Any:
     """TensorFlow's own, loaded by its path: importing the package would take seconds and hundreds of MiB."""
-    package = importlib.util.find_spec("tensorflow")
-    assert package and package.origin
-    path = Path(package.origin).parent / "tsl/profiler/protobuf/xplane_pb2.py"
-    spec = importlib.util.spec_from_file_location("xplane_pb2", path)
+    if package := importlib.util.find_spec("tensorflow"):
+        path = Path(package.origin or "").parent / "tsl/profiler/protobuf/xplane_pb2.py"
+        spec = importlib.util.spec_from_file_location("xplane_pb2", path)
+    else:  # in a user's image, the agent has this one file of TensorFlow
+        spec = importlib.util.find_spec("xplane_pb2")
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -1,88 +1,65 @@
-"""What a run adds to the Compose file's services: mounts, and a layer of the user's packages."""
+"""What a run adds to the Compose file's services."""
 
 import json
-import os
-import shutil
-import stat
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from tfrig.common.errors import InputError
 from tfrig.plan.needs import Mount
 from tfrig.runtimes.docker.machine import Machine
-
-#: For the copy that readable_copy() makes.
-COPY_LIMIT_BYTES = 256 << 20
-_NOT_COPIED = shutil.ignore_patterns(".*", "__pycache__", "runs", "venv", "node_modules")
+from tfrig.runtimes.docker.own_image import node_settings, trainer_settings
 
 
 class Additions(BaseModel):
-    """For the nodes. They are recreated when this changes, since a container cannot gain a mount or a layer."""
+    """Nodes are recreated when this changes, since a container cannot gain a mount."""
 
     mounts: list[Mount] = []
-    requirements: Path | None = None
+    user: str | None = None
+    image: str | None = None  # the id of the user's own
+    name_servers: list[str] = []
 
-    def if_still_there(self) -> "Additions":
-        """Without whatever has been deleted since. Docker would create a missing folder, as root."""
-        requirements = self.requirements if self.requirements and self.requirements.exists() else None
-        return Additions(mounts=[mount for mount in self.mounts if mount.source.exists()], requirements=requirements)
+    def lasting(self) -> "Additions":
+        """What the next command may leave in place, to spare recreating the nodes.
+
+        That is mounts alone, and no folder that is gone: Docker would create it, as root.
+        """
+        if self.user or self.image or self.name_servers:
+            return Additions()
+        return Additions(mounts=[mount for mount in self.mounts if mount.source.exists()])
 
     def write_override(self, folder: Path, machine: Machine, file: Path) -> Path:
-        service = _mounting(self.mounts, machine, file)
+        service = self._service(machine, file) | (node_settings(self.image) if self.image else {})
         return write_override(folder / "nodes.json", {"ps": service, "worker": service})
 
+    def write_trainer_override(
+        self, folder: Path, machine: Machine, file: Path, cpus: str | None, gpus: str | None, network: str | None
+    ) -> Path:
+        """``network`` is one that it joins besides the project's."""
+        trainer = self._service(machine, file) | (trainer_settings(self.image) if self.image else {})
+        if cpus:
+            trainer["cpuset"] = cpus
+        if gpus:
+            devices = [{"driver": "nvidia", "device_ids": machine.device_ids(gpus.split(",")), "capabilities": ["gpu"]}]
+            trainer["deploy"] = {"resources": {"reservations": {"devices": devices}}}
+            trainer["environment"] = trainer.get("environment", {}) | {"CUDA_VISIBLE_DEVICES": gpus}
+        if not network:
+            return write_override(folder / "trainer.json", {"trainer": trainer})
+        trainer["networks"] = ["default", "online"]
+        networks = {"online": {"external": True, "name": network}}
+        return write_override(folder / "trainer.json", {"trainer": trainer}, networks=networks)
 
-def write_trainer_override(
-    folder: Path, machine: Machine, file: Path, mounts: Sequence[Mount], cpus: str | None, gpus: str | None
-) -> Path:
-    trainer = _mounting(mounts, machine, file)
-    if cpus:
-        trainer["cpuset"] = cpus
-    if gpus:
-        devices = [{"driver": "nvidia", "device_ids": machine.device_ids(gpus.split(",")), "capabilities": ["gpu"]}]
-        trainer["deploy"] = {"resources": {"reservations": {"devices": devices}}}
-        trainer["environment"] = {"CUDA_VISIBLE_DEVICES": gpus}
-    return write_override(folder / "trainer.json", {"trainer": trainer})
-
-
-def readable_copy(code: Path, state: Path) -> Path:
-    """The folder itself or, where it is root's alone and so closed to root's containers, a readable copy."""
-    sources = [code, *code.glob("*.py")]
-    if os.getuid() != 0 or all(path.stat().st_mode & stat.S_IROTH for path in sources if path.exists()):
-        return code
-    copy = state / "code"
-    copy.mkdir(exist_ok=True)
-    for entry in copy.iterdir():  # emptied, not replaced: running nodes have it mounted
-        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-    copied_bytes = 0
-
-    def copy_file(source: str, target: str) -> None:
-        nonlocal copied_bytes
-        if not Path(source).is_file():
-            return
-        copied_bytes += Path(source).stat().st_size
-        if copied_bytes > COPY_LIMIT_BYTES:
-            raise InputError(
-                f"Containers do not run as root, so they cannot read {code}, and at over "
-                f"{COPY_LIMIT_BYTES >> 20} MiB it is too large to copy. Make it readable with `chmod -R o+rX`."
-            )
-        shutil.copy(source, target)
-
-    shutil.copytree(code, copy, ignore=_NOT_COPIED, copy_function=copy_file, dirs_exist_ok=True)
-    for path in [copy, *copy.rglob("*")]:
-        path.chmod(0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)
-    return copy
+    def _service(self, machine: Machine, file: Path) -> dict[str, Any]:
+        mounts = {mount.target: mount for mount in self.mounts}.values()  # Docker refuses a target that comes twice
+        volumes = [
+            {"type": "bind", "source": str(m.source), "target": m.target, "read_only": m.read_only} for m in mounts
+        ]
+        settings = {"volumes": volumes, "user": self.user, "dns": self.name_servers}
+        return {name: value for name, value in settings.items() if value} | machine.mount_settings(file.read_bytes())
 
 
-def _mounting(mounts: Sequence[Mount], machine: Machine, file: Path) -> dict[str, Any]:
-    volumes = [{"type": "bind", "source": str(m.source), "target": m.target, "read_only": m.read_only} for m in mounts]
-    return {"volumes": volumes} | machine.mount_settings(file.read_bytes())
-
-
-def write_override(path: Path, services: dict[str, Any]) -> Path:
+def write_override(path: Path, services: dict[str, Any], **sections: Any) -> Path:
     """JSON is YAML, and needs no care with quotes. Only a dollar sign means something to Compose."""
-    path.write_text(json.dumps({"services": services}, indent=2, ensure_ascii=False).replace("$", "$$"), "utf-8")
+    text = json.dumps({"services": services, **sections}, indent=2, ensure_ascii=False)
+    path.write_text(text.replace("$", "$$"), "utf-8")
     return path

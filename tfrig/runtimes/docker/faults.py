@@ -4,6 +4,7 @@ from typing import Any
 
 from tfrig.common.errors import InputError
 from tfrig.runs.folders import add_note
+from tfrig.runtimes.docker import online
 from tfrig.runtimes.docker.nodes import PROJECT_LABEL, Container, await_healthy
 from tfrig.runtimes.docker.stack import Stack
 
@@ -65,6 +66,8 @@ def _clear(stack: Stack, node: Container) -> None:
         for network in api.networks(filters={"label": f"{PROJECT_LABEL}={stack.project.name}"}):
             # Without its service's name again, the trainer would never find it.
             api.connect_container_to_network(node.id, network["Id"], aliases=[node.role])
+        for network in api.networks(filters={"label": f"{online.LABEL}={stack.project.name}"}):
+            api.connect_container_to_network(node.id, network["Id"])
     if node.state in ("exited", "created"):
         api.start(node.id)
     if node.role != "trainer":

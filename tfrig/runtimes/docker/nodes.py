@@ -15,12 +15,14 @@ from tfrig.common.protocol import AgentStatus
 from tfrig.common.record import Role
 from tfrig.host.console import say
 from tfrig.plan.compose_file import OWNER_LABEL
+from tfrig.runtimes.docker import own_image
 
 PROJECT_LABEL = "com.docker.compose.project"
 #: How long the nodes have to become healthy: this much, and more for each, as they share the CPUs.
 HEALTHY_SECONDS = 60
 HEALTHY_SECONDS_PER_NODE = 15
-_HEALTHCHECK = ["timeout", "10", "python", "-I", "-S", "/opt/tfrig/ps/tfrig_ps/healthcheck.py"]
+ASK_SECONDS = 10
+_HEALTHCHECK = ["python", "-I", "-S", "/opt/tfrig/ps/tfrig_ps/healthcheck.py"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Container:
     state: str  # Docker's: created, running, paused, exited and so on
     summary: str  # such as "Up 2 minutes (healthy)"
     networks: tuple[str, ...]
+    has_own_image: bool = False
 
     @property
     def health(self) -> str:
@@ -57,7 +60,8 @@ def list_containers(client: docker.DockerClient, project: str) -> list[Container
         if role in ("ps", "worker", "trainer"):
             number = int(labels.get("com.docker.compose.container-number") or 0)
             networks = tuple(entry["NetworkSettings"]["Networks"] or ())
-            containers.append(Container(entry["Id"], name, role, number, entry["State"], entry["Status"], networks))
+            state, own = (entry["State"], entry["Status"]), own_image.LABEL in labels
+            containers.append(Container(entry["Id"], name, role, number, *state, networks, own))
     return sorted(containers, key=lambda c: (c.role == "trainer", c.role, c.number))
 
 
@@ -77,10 +81,9 @@ def ask_agents(client: docker.DockerClient, containers: Sequence[Container]) -> 
     """What each running node says of itself, asked from inside its container."""
 
     def ask(container: Container) -> AgentStatus | None:
+        command = [*(own_image.HEALTHCHECK if container.has_own_image else _HEALTHCHECK), str(ASK_SECONDS)]
         try:
-            return AgentStatus.model_validate_json(
-                client.api.exec_start(client.api.exec_create(container.id, _HEALTHCHECK))
-            )
+            return AgentStatus.model_validate_json(client.api.exec_start(client.api.exec_create(container.id, command)))
         except (docker.errors.APIError, ValueError):
             return None
 

@@ -1,6 +1,5 @@
 """The commands on a Compose cluster, and getting it ready for a run."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,20 +13,17 @@ from tfrig.host.project import Project
 from tfrig.images.base import find_base
 from tfrig.images.engine import ENGINE_ERRORS, connect, explanation
 from tfrig.plan.compose_file import read_compose_file
-from tfrig.plan.needs import Mount, Needs
+from tfrig.plan.needs import Needs
 from tfrig.plan.shape import Shape
 from tfrig.runtimes.contract import NodeStatus, Prepared, Runtime
-from tfrig.runtimes.docker.additions import Additions, readable_copy
 from tfrig.runtimes.docker.checks import check_engine, engine_checks
 from tfrig.runtimes.docker.compose import compose_program
 from tfrig.runtimes.docker.faults import apply_fault
 from tfrig.runtimes.docker.nodes import ask_agents
+from tfrig.runtimes.docker.provision import Provision
 from tfrig.runtimes.docker.shell import open_shell
 from tfrig.runtimes.docker.stack import Stack
-from tfrig.runtimes.docker.trainer import RUNS, TrainerContainer, clear_old_trainer, trainer_name
-
-#: Where containers see the user's code.
-CODE = "/code"
+from tfrig.runtimes.docker.trainer import TrainerContainer, clear_old_trainer, trainer_name
 
 
 @contextmanager
@@ -96,28 +92,12 @@ class DockerRuntime(Runtime):
 
     @_naming_the_engine()
     def prepare(self, shape: Shape, needs: Needs, folder: RunFolder) -> Prepared:
-        stack, runs = self._stack, folder.path.parent
+        stack = self._stack
         clear_old_trainer(stack)
-        code = [Mount(readable_copy(needs.code, stack.project.state), CODE)] if needs.code else []
-        node_mounts = [*needs.volumes]
-        if needs.code_on_nodes:
-            # All the runs, not this one, so that the next run of the script needs no new containers.
-            runs.mkdir(parents=True, exist_ok=True)
-            if os.getuid() == 0:
-                runs.chmod(runs.stat().st_mode | 0o011)
-            node_mounts += [*code, Mount(runs, RUNS, read_only=False)]
-        # What an earlier run added to the nodes stays unless this one needs something else: no need to recreate them.
-        mounts = node_mounts if node_mounts and not needs.single else stack.state().additions.mounts
-        stack.up(
-            shape,
-            during_run=False,
-            additions=Additions(mounts=mounts, requirements=needs.requirements).if_still_there(),
-        )
+        provision = Provision(stack.machine, needs, stack.project.state, folder.path.parent)
+        stack.up(shape, during_run=False, make_additions=provision.for_nodes)
         state = stack.state()
         workers, ps = (0 if needs.single else len(state.numbers[role]) for role in ("worker", "ps"))
         nodes = Nodes(trainer_name=trainer_name(stack), workers=workers, ps=ps, gpus=bool(state.gpus))
         nodes.services, nodes.trainer_in_container = {"ps": "ps", "worker": "worker"}, True
-        trainer_mounts = [*needs.volumes, *code]
-        return Prepared(
-            nodes, CODE if code else None, lambda: TrainerContainer(stack, folder, trainer_mounts, needs.single)
-        )
+        return Prepared(nodes, provision.provided, lambda: TrainerContainer(stack, folder, provision, needs))

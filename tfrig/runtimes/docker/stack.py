@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +18,7 @@ from tfrig.common.folder import write_json
 from tfrig.host.checks import require
 from tfrig.host.console import say
 from tfrig.host.project import Project
-from tfrig.images.build import ensure_images, with_requirements
+from tfrig.images.build import Images, ensure_images
 from tfrig.plan.compose_file import PACKAGED, ComposeFile, read_compose_file
 from tfrig.plan.cpus import CpuPlan, plan_cpus
 from tfrig.plan.gpus import gpus_for
@@ -29,12 +29,15 @@ from tfrig.runtimes.docker.compose import Compose, is_compose_1
 from tfrig.runtimes.docker.gpu_override import GPU_IDS, write_gpu_overrides
 from tfrig.runtimes.docker.machine import Machine
 from tfrig.runtimes.docker.nodes import PROJECT_LABEL, Container, list_containers
+from tfrig.runtimes.docker.online import close_network
 from tfrig.runtimes.docker.starting import await_nodes, pin_and_start, those_without_gpus
 
 HASH_LABEL = "com.docker.compose.config-hash"
 ROLES = ("ps", "worker")
 #: How long `down` lets a trainer save its run.
 TRAINER_STOP_SECONDS = 30
+#: Gives a run's additions, from those that could stay, the images and whether these have CUDA.
+AdditionsMaker = Callable[[Additions, Images, bool], Additions]
 
 
 class State(BaseModel):
@@ -77,7 +80,7 @@ class Stack:
         files = state.files if state.files and all(path.exists() for path in state.files) else (self.file,)
         return Compose(self.project.name, files, state.variables)
 
-    def up(self, shape: Shape, *, during_run: bool, additions: Additions | None = None) -> None:
+    def up(self, shape: Shape, *, during_run: bool, make_additions: AdditionsMaker | None = None) -> None:
         """Make the cluster match ``shape`` and the Compose file. During a run, nothing is built or recreated."""
         with self.project.changing():
             file, nodes = read_compose_file(self.file), self.nodes()
@@ -98,8 +101,11 @@ class Stack:
                 self._refuse_changes_during_run(before, state, counts)
                 state.additions, state.files, state.variables = before.additions, before.files, dict(before.variables)
             else:
-                state.additions = additions or before.additions.if_still_there()
-                state.files, state.variables = self._configure(file, state)
+                images = ensure_images(self.client, cuda=bool(state.gpus))
+                close_network(self.client, self.project.name)
+                lasting = before.additions.lasting()
+                state.additions = make_additions(lasting, images, bool(state.gpus)) if make_additions else lasting
+                state.files, state.variables = self._configure(file, state, images)
             plan = plan_cpus(pool, counts["worker"], counts["ps"])
             state.variables["TFRIG_CPUS"] = format_cpus(cpu.id for cpu in pool)
             state.variables["TFRIG_TRAINER_CPUS"] = format_cpus(plan.trainer)
@@ -156,8 +162,8 @@ class Stack:
                 "Stop it with Ctrl-C, then pass the new --ps or --gpus to `tfrig train --resume latest`."
             )
 
-    def _configure(self, file: ComposeFile, state: State) -> tuple[tuple[Path, ...], dict[str, str]]:
-        """The Compose files and their variables, with the images built."""
+    def _configure(self, file: ComposeFile, state: State, images: Images) -> tuple[tuple[Path, ...], dict[str, str]]:
+        """The Compose files and their variables."""
         files: tuple[Path, ...] = (file.path,)
         user = self.machine.container_user(os.getuid(), os.getgid())
         variables = {"TFRIG_OWNER": str(os.getuid()), "TFRIG_USER": user}
@@ -166,11 +172,8 @@ class Stack:
             own = file.path.with_name("compose.gpu.yaml")
             template = own if own.exists() else PACKAGED.with_name(own.name)
             files += write_gpu_overrides(self.project.state, self.machine, template, variables[GPU_IDS])
-        images = ensure_images(self.client, cuda=bool(state.gpus))
         if state.additions.mounts:
             files += (state.additions.write_override(self.project.state, self.machine, file.path),)
-        if state.additions.requirements:
-            images = with_requirements(self.client, images, state.additions.requirements, cuda=bool(state.gpus))
         return files, variables | {"TFRIG_NODE_IMAGE": images.node, "TFRIG_TRAINER_IMAGE": images.trainer}
 
     def _start(
@@ -236,6 +239,7 @@ class Stack:
         """By label and without Compose, so that it works even when the Compose file is broken or gone."""
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self.remove, self.containers()))
+        close_network(self.client, self.project.name)
         for network in self.client.api.networks(filters={"label": f"{PROJECT_LABEL}={self.project.name}"}):
             if network["Internal"]:  # any other is not ours
                 self.client.api.remove_network(network["Id"])

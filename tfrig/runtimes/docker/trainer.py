@@ -3,54 +3,63 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import docker
 
 from tfrig.common.errors import TfrigError
 from tfrig.common.folder import RunFolder
-from tfrig.images.engine import ENGINE_ERRORS, UNPRIVILEGED_UID
-from tfrig.plan.needs import Mount
+from tfrig.host.caches import kept_caches
+from tfrig.images.engine import ENGINE_ERRORS
+from tfrig.plan.needs import Mount, Needs
 from tfrig.runs.folders import add_note
-from tfrig.runtimes.docker.additions import write_trainer_override
+from tfrig.runs.leftovers import keep_downloads
+from tfrig.runtimes.docker.access import hand_over
 from tfrig.runtimes.docker.gpu_override import GPU_IDS
 from tfrig.runtimes.docker.nodes import out_of_memory
+from tfrig.runtimes.docker.online import close_network, open_network
+from tfrig.runtimes.docker.provision import RUNS, Provision
 from tfrig.runtimes.docker.stack import TRAINER_STOP_SECONDS, Stack
 from tfrig.runtimes.trainer import KILLED, Trainer
 
-#: A ps container is started again at most this often in a run.
-MAX_PS_RESTARTS = 20
-#: Where containers see the runs.
-RUNS = "/runs"
+#: A node's container is started again at most this often in a run.
+MAX_NODE_RESTARTS = 20
 
 
 class TrainerContainer(Trainer):
     """The run's folder is mounted, so no file is moved. For a caller who is root, it changes owner and back."""
 
-    def __init__(self, stack: Stack, folder: RunFolder, mounts: Sequence[Mount], has_whole_machine: bool) -> None:
+    def __init__(self, stack: Stack, folder: RunFolder, provision: Provision, needs: Needs) -> None:
         self._stack, self._folder, self._name = stack, folder, trainer_name(stack)
+        self._is_online = needs.online
+        self._restarted_roles = ("ps", "worker") if needs.restarts_workers else ("ps",)
         self._restarts: Counter[str] = Counter()
         self._deaths_seen: set[str] = set()
-        compose, inside = stack.compose(), f"{RUNS}/{folder.path.name}"
-        override = write_trainer_override(
+        compose, inside, network = stack.compose(), f"{RUNS}/{folder.path.name}", None
+        if needs.online:
+            network = open_network(
+                stack.client, stack.project.name, [] if needs.single else [n.id for n in stack.nodes()]
+            )
+        additions = provision.for_trainer.model_copy(deep=True)
+        additions.mounts.append(Mount(folder.path, inside, read_only=False))
+        override = additions.write_trainer_override(
             stack.project.state,
             stack.machine,
             stack.file,
-            [*mounts, Mount(folder.path, inside, read_only=False)],
-            cpus=compose.variables["TFRIG_CPUS"] if has_whole_machine else None,
-            gpus=compose.variables.get(GPU_IDS) if has_whole_machine else None,
+            cpus=compose.variables["TFRIG_CPUS"] if needs.single else None,
+            gpus=compose.variables.get(GPU_IDS) if needs.single else None,
+            network=network,
         )
         compose = replace(compose, files=(*compose.files, override))
+        program = ["-m", "tfrig_trainer", inside] if additions.image else ["python", "-m", "tfrig_trainer", inside]
         # Without --rm, so that the container can be asked why it ended.
-        run = ("run", "-T", "--no-deps", "--name", self._name, "trainer", "python", "-m", "tfrig_trainer", inside)
-        _hand_over(folder.path, UNPRIVILEGED_UID, UNPRIVILEGED_UID)
+        run = ("run", "-T", "--no-deps", "--name", self._name, "trainer", *program)
+        hand_over(folder.path, provision.user)
         super().__init__(compose.command(*run), compose.environment(), folder.log(self._name))
 
     def tend(self) -> None:
-        """Name the deaths that only Docker can explain, and start a dead ps again."""
+        """Name the deaths that only Docker can explain, and start a dead node again where the run needs it."""
         api = self._stack.client.api
         with suppress(TfrigError, *ENGINE_ERRORS):  # the trainer reports whatever stays wrong
             for node in (node for node in self._stack.nodes() if node.state == "exited"):
@@ -59,12 +68,11 @@ class TrainerContainer(Trainer):
                 if death not in self._deaths_seen and (cause := out_of_memory(details, node.role)):
                     add_note(self._folder, "out-of-memory", node.name, f"{node.name} was killed: {cause}.")
                 self._deaths_seen.add(death)
-                if node.role == "ps" and self._restarts[node.name] < MAX_PS_RESTARTS:
+                if node.role in self._restarted_roles and self._restarts[node.name] < MAX_NODE_RESTARTS:
                     self._restarts[node.name] += 1
                     api.start(node.id)
-                    add_note(
-                        self._folder, "ps-restarted", node.name, f"{node.name} had stopped, and was started again."
-                    )
+                    detail = f"{node.name} had stopped, and was started again."
+                    add_note(self._folder, f"{node.role}-restarted", node.name, detail)
 
     def kill(self) -> None:
         self._process.kill()  # first, or Compose might yet create the container
@@ -89,7 +97,11 @@ class TrainerContainer(Trainer):
 
     def finish(self) -> None:
         self.kill()
-        _hand_over(self._folder.path, 0, os.getgid())
+        hand_over(self._folder.path, f"0:{os.getgid()}")
+        if self._is_online:
+            with suppress(*ENGINE_ERRORS):  # the next command closes it otherwise
+                close_network(self._stack.client, self._stack.project.name)
+        keep_downloads(self._folder, kept_caches())
 
 
 def trainer_name(stack: Stack) -> str:
@@ -111,12 +123,3 @@ def _remove_trainer(stack: Stack) -> None:
     for container in stack.containers():
         if container.name == trainer_name(stack):
             stack.remove(container)
-
-
-def _hand_over(folder: Path, uid: int, gid: int) -> None:
-    """Only root's containers run as another user than their caller."""
-    if os.getuid() == 0:
-        os.chown(folder, uid, gid)
-        for _, folders, files, descriptor in os.fwalk(folder):
-            for name in folders + files:
-                os.chown(name, uid, gid, dir_fd=descriptor, follow_symlinks=False)

@@ -7,9 +7,11 @@ import sys
 
 from tfrig.common.errors import TfrigError
 from tfrig.host.checks import Found
+from tfrig.host.console import say
 
 #: A user namespace, in which the caller may have a network of their own with nothing but loopback.
 UNSHARE = ["unshare", "--user", "--map-root-user", "--net"]
+_EXPOSURE = "anyone who can reach this machine could run code on its TensorFlow servers"
 
 
 def check_isolation() -> Found:
@@ -19,10 +21,18 @@ def check_isolation() -> Found:
     text = "This system allows no private network for local processes"
     if sys.platform == "linux" and not shutil.which(UNSHARE[0]):
         text = "Without util-linux's unshare, there is no private network for local processes"
-    exposure = "anyone who can reach this machine could run code on its TensorFlow servers"
+    _require_consent(text)
+    return Found(f"{text}.", f"While a run lasts, {_EXPOSURE}.")
+
+
+def accept_exposure(cause: str) -> None:
+    _require_consent(cause)
+    say(f"Warning: {cause}. While the run lasts, {_EXPOSURE}.")
+
+
+def _require_consent(cause: str) -> None:
     if os.environ.get("TFRIG_RUNTIME") != "local":
-        raise TfrigError(f"{text}, so {exposure}.", advice="To accept that, set TFRIG_RUNTIME=local.")
-    return Found(f"{text}.", f"While a run lasts, {exposure}.")
+        raise TfrigError(f"{cause}, so {_EXPOSURE}.", advice="To accept that, set TFRIG_RUNTIME=local.")
 
 
 def can_isolate() -> bool:

@@ -15,12 +15,13 @@ from tfrig.common.versions import first_installed
 from tfrig.host.checks import Checks, Found, check_disk, require
 from tfrig.host.paths import ASSETS, cache_folder
 from tfrig.images.build import source_packages
-from tfrig.images.requirements import TENSORFLOWS, install_requirements, locked_versions
+from tfrig.images.interpreter import TENSORFLOWS
 from tfrig.images.wheels import (
     PYTHONS,
     cached_packages,
     lock_file,
     locked_for,
+    locked_versions,
     minor_version,
     packages_folder,
     run_pip,
@@ -69,7 +70,7 @@ def tensorflow_checks(cuda: bool) -> Checks:
     return {"python": check_with_tensorflow, "disk": check_room}
 
 
-def tensorflow_environment(*, cuda: bool = False, requirements: Path | None = None) -> dict[str, str]:
+def tensorflow_environment(*, cuda: bool = False) -> dict[str, str]:
     """Variables with which ``sys.executable`` can import TensorFlow and tfrig.
 
     The user's own TensorFlow is used if it suits. If not, the locked one is installed in the cache, apart
@@ -77,8 +78,6 @@ def tensorflow_environment(*, cuda: bool = False, requirements: Path | None = No
     """
     require(tensorflow_checks(cuda))
     folders = [_locked_tensorflow(cuda)] if _lacking(cuda) else []
-    if requirements:
-        folders.append(install_requirements(requirements, lock_file(platform.machine(), cuda=cuda), None))
     if ASSETS.name != "_assets":  # a checkout, perhaps not installed, and perhaps not the current folder later
         folders += [package.parent for package in source_packages().values()]
     return {"PYTHONPATH": python_path(folders)}

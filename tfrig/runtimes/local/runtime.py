@@ -6,6 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from random import SystemRandom
 
@@ -17,17 +18,22 @@ from tfrig.common.job import Address, Nodes
 from tfrig.common.protocol import AGENT_PORT_OFFSET
 from tfrig.common.record import Role
 from tfrig.common.topology import Cpu, read_topology
+from tfrig.host.caches import KERAS, TFDS, cached_files, own_caches
 from tfrig.host.checks import Checks, require
 from tfrig.host.console import say
+from tfrig.host.paths import escape_bytes
 from tfrig.host.project import Project
+from tfrig.images.interpreter import host_interpreter
+from tfrig.images.requirements import install_requirements
 from tfrig.plan.compose_file import read_compose_file
 from tfrig.plan.cpus import allowed_cpus, describe_pool, describe_sharing, plan_cpus
 from tfrig.plan.gpus import describe_gpus, gpus_for
-from tfrig.plan.needs import Needs
+from tfrig.plan.needs import Needs, Provided
 from tfrig.plan.shape import Shape, check_memory
+from tfrig.runs.leftovers import keep_downloads
 from tfrig.runtimes.contract import Prepared, Runtime
 from tfrig.runtimes.local import supervisor
-from tfrig.runtimes.local.isolation import UNSHARE, can_isolate, check_isolation
+from tfrig.runtimes.local.isolation import UNSHARE, accept_exposure, can_isolate, check_isolation
 from tfrig.runtimes.local.python import tensorflow_checks, tensorflow_environment
 from tfrig.runtimes.local.supervisor import Process, Supervision
 from tfrig.runtimes.trainer import Trainer
@@ -41,7 +47,8 @@ FIRST_PORTS = range(10_000, 30_000, 2 * AGENT_PORT_OFFSET)
 class TrainerProcess(Trainer):
     """The trainer and any nodes of its run, under supervisor.py. They use the run's folder where it is."""
 
-    def __init__(self, plan: Supervision, environment: dict[str, str], log: Path) -> None:
+    def __init__(self, plan: Supervision, environment: dict[str, str], log: Path, folder: RunFolder) -> None:
+        self._folder = folder
         # By its file, since importing its package would delay every run.
         command = [sys.executable, "-P", supervisor.__file__, plan.model_dump_json()]
         super().__init__([*UNSHARE, *command] if plan.in_namespace else command, os.environ | environment, log)
@@ -53,6 +60,10 @@ class TrainerProcess(Trainer):
                     process.kill()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def finish(self) -> None:
+        self.kill()
+        keep_downloads(self._folder, own_caches())
 
 
 def trainer_alone(folder: RunFolder, cpus: list[int], gpus: str) -> Supervision:
@@ -90,12 +101,17 @@ class LocalRuntime(Runtime):
                 f"Showing {moved[0].source} as {moved[0].target} needs Docker. "
                 "Local processes see this machine's files where they are, so use that path."
             )
+        if needs.image:
+            raise InputError("--image needs Docker. Without that, list the packages in a file and pass --requirements.")
+        if needs.online:
+            accept_exposure("--online takes local processes out of their private network")
         require(self._own_checks(shape))
         file = read_compose_file(self._compose_file)
         (workers, ps), pool = file.counts(shape), cpu_pool(shape.cpus or file.cpuset)
         plan = plan_cpus(pool, workers, ps)
         gpus = ",".join(gpu.uuid for gpu in gpus_for(shape.gpus))
-        environment = tensorflow_environment(cuda=bool(gpus), requirements=needs.requirements)
+        environment = tensorflow_environment(cuda=bool(gpus))
+        provided = _provide(needs, environment, cuda=bool(gpus))
 
         nodes = Nodes(trainer_name=f"{self._project.name}-trainer", workers=0, ps=0, gpus=bool(gpus))
         if needs.single:
@@ -113,10 +129,21 @@ class LocalRuntime(Runtime):
             names = [address.name for address in nodes.addresses if address.role == "worker"]
             if sharing := describe_sharing(dict(zip(names, plan.workers, strict=True))):
                 say(f"Workers share cores: {sharing}")
-        processes.in_namespace, log = can_isolate(), folder.log(nodes.trainer_name)
-        return Prepared(
-            nodes, str(needs.code) if needs.code else None, lambda: TrainerProcess(processes, environment, log)
-        )
+        processes.in_namespace, log = can_isolate() and not needs.online, folder.log(nodes.trainer_name)
+        return Prepared(nodes, provided, lambda: TrainerProcess(processes, environment, log, folder))
+
+
+def _provide(needs: Needs, environment: dict[str, str], cuda: bool) -> Provided:
+    provided = Provided(code=str(needs.code) if needs.code else None)
+    if needs.requirements:
+        installed = install_requirements(needs.requirements, host_interpreter(os.environ | environment), cuda)
+        provided = replace(provided, python=installed.python(str(installed.folder)))
+    if needs.online:  # offline, the real home does: nothing can be downloaded into it
+        home = {entry.name: entry for entry in Path.home().glob("*") if entry.name not in (KERAS, TFDS)}
+        home |= cached_files(own_caches())
+        links = {name: str(path) for name, path in home.items() if escape_bytes(str(path)) == str(path)}
+        provided = replace(provided, home=links)
+    return provided
 
 
 def _free_ports() -> Iterator[int]:

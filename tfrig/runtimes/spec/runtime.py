@@ -5,7 +5,7 @@ from tfrig.common.folder import RunFolder
 from tfrig.common.job import Nodes
 from tfrig.common.spec import ClusterSpec
 from tfrig.host.console import say
-from tfrig.plan.needs import Needs
+from tfrig.plan.needs import Needs, Provided
 from tfrig.plan.shape import Shape
 from tfrig.runtimes.contract import Prepared, Runtime
 from tfrig.runtimes.local.python import tensorflow_environment
@@ -29,6 +29,5 @@ class SpecRuntime(Runtime):
         if "chief" in jobs:
             nodes.trainer_host, nodes.trainer_port = next(iter(jobs["chief"].values()))
         say("Warning: while the run lasts, anyone who reaches the trainer's TensorFlow port can run code here.")
-        return Prepared(
-            nodes, str(needs.code) if needs.code else None, lambda: TrainerProcess(processes, environment, log)
-        )
+        provided = Provided(code=str(needs.code) if needs.code else None)
+        return Prepared(nodes, provided, lambda: TrainerProcess(processes, environment, log, folder))

@@ -134,6 +134,19 @@ class AgentClient(NodeClient):
         self._launch_number = None
         return in_background(start)
 
+    def stop(self) -> Future[None]:
+        """End the node's process, and take in the last of its output. A node that is lost meanwhile is left so."""
+
+        def call() -> None:
+            with suppress(TfrigError), closing(dial(self.address, INSPECT_SECONDS)) as connection:
+                if not self.lost:
+                    ask(connection, "/stop", Request(run_id=self._run_id))
+                    with self._talking:
+                        self._status = self._poll("/poll")
+
+        self._launch_number = None
+        return in_background(call)
+
     def inspect(self, **question: Any) -> Future[Answer]:
         """Ask a Question. What the answer holds of the profile is recorded. A node that is gone gives an empty one."""
 

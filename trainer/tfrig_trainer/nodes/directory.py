@@ -22,7 +22,7 @@ from tfrig_trainer.record.recorder import Recorder
 SEARCH_SECONDS = 0.5
 #: How long the start of a run waits for nodes that have not answered yet.
 GATHER_SECONDS = 20.0
-PS_RETURN_SECONDS = 60.0
+RETURN_SECONDS = 60.0
 
 
 class NodeDirectory:
@@ -73,16 +73,26 @@ class NodeDirectory:
 
     def await_ps(self, before: Sequence[NodeClient]) -> list[NodeClient]:
         """As many ps tasks as there were ``before`` one was lost."""
-        deadline = time.monotonic() + PS_RETURN_SECONDS
+        deadline = time.monotonic() + RETURN_SECONDS
         while len(alive := self.alive("ps")) < len(before):
             self._check_stop()
             if time.monotonic() > deadline:
                 missing = sorted({node.address.name for node in before} - {node.address.name for node in alive})
                 raise TfrigError(
-                    f"{', '.join(missing)} did not come back within {PS_RETURN_SECONDS:.0f} s. Start it again."
+                    f"{', '.join(missing)} did not come back within {RETURN_SECONDS:.0f} s. Start it again."
                 )
             time.sleep(0.05)
         return alive[: len(before)]
+
+    def await_return(self, address: Address) -> NodeClient:
+        """The node of that name, once it answers again."""
+        deadline = time.monotonic() + RETURN_SECONDS
+        while not (found := [node for node in self.alive(address.role) if node.address.name == address.name]):
+            self._check_stop()
+            if time.monotonic() > deadline:
+                raise TfrigError(f"{address.name} did not come back within {RETURN_SECONDS:.0f} s. Start it again.")
+            time.sleep(0.05)
+        return found[0]
 
     @property
     def has_plain_servers(self) -> bool:

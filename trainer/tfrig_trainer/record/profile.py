@@ -79,6 +79,11 @@ class ProfileRecorder:
     def set_bad_loss(self, loss: BadLoss | None) -> None:
         self._profile.bad_loss = loss
 
+    def forget_start(self) -> None:
+        """Drop what has no time on it, and would be held against the script's next start."""
+        with self._lock:
+            self._profile.bad_loss, self._retraced = None, {}
+
     def fill(self, timeline: Timeline) -> None:
         with self._lock:
             profile = self._profile

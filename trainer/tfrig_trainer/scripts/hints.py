@@ -9,8 +9,8 @@ from pathlib import Path
 from tfrig.common.job import Script
 from tfrig.common.stacks import Snapshot, listed
 from tfrig_ps.inside.own_code import OwnCode
+from tfrig_trainer.scripts.lacks import explain_download, explain_import, explain_path
 
-_NO_NETWORK = r"URL fetch failure|name resolution|Name or service not known|Network is unreachable|NameResolutionError"
 _IN_KERAS_3 = r"/keras/src/"
 _TRACEBACK = "Traceback (most recent call last)"
 #: What a worker fails with when the fault is another's, or is in how they fit together.
@@ -36,7 +36,7 @@ class Failure:
 
     def failed_at(self, node: str) -> tuple[str, str] | None:
         """The last of the user's lines in a node's traceback, and its source."""
-        code, found = OwnCode(str(Path(self.script.path).parent)), None
+        code, found = OwnCode(*self.script.code), None
         if frames := re.match(r"Traceback .*\n((?: .*\n)+)", self.error(node)):
             for path, line, source in re.findall(r'^  File "(.*)", line (\d+).*\n(?:    (.*)\n)?', frames[1], re.M):
                 found = (f"{name}:{line}", source) if (name := code.name(path)) else found
@@ -80,12 +80,8 @@ def _surroundings(failure: Failure, node: str) -> str | None:
     error = failure.error(node)
     if failure.shm_is_full:
         return "It seems to have filled /dev/shm. Raise shm_size in the Compose file, or put less there."
-    if re.search(_NO_NETWORK, error) and not involves_others(error):
-        return "Nodes have no outside network, so nothing can be downloaded there. Download it first, and pass -v."
-    if missing := re.search(r"ModuleNotFoundError: No module named '([\w.]+)'", error):
-        return f"The nodes do not have {missing[1]}. List its package in a file, and pass --requirements."
-    if re.search(r"Read-only file system|Permission denied", error):
-        return "The script's own folder is read-only, and nodes do not run as root. Write under $TFRIG_RUN_DIR."
+    if not involves_others(error) and (hint := explain_download(error, failure.script)):
+        return hint
     private = re.search(r"(?<![\w./])((/tmp|/var/tmp|/dev/shm)/[^\s;:'\"]*)", error.partition("Error")[2])
     is_missing = re.search(r"NotFoundError|NOT_FOUND|Couldn't find any|not a valid checkpoint", error)
     if private and is_missing and failure.has_private_files and len(failure.snapshot.positions) > 1:
@@ -93,7 +89,10 @@ def _surroundings(failure: Failure, node: str) -> str | None:
             f"{private[1]} is not on every node that needs it: each has a {private[2]} of its own, and each task "
             "writes its own part of a checkpoint. Write under $TFRIG_RUN_DIR, or in a folder that you share with -v."
         )
-    return None
+    source = (failure.failed_at(node) or ("", ""))[1]
+    return explain_import(error, failure.script) or explain_path(
+        error, source, failure.script, failure.has_private_files
+    )
 
 
 def _strategy(failure: Failure, node: str) -> str | None:
@@ -151,7 +150,9 @@ _RULES: tuple[Callable[[Failure, str], str | None], ...] = (_surroundings, _stra
 
 
 def _uses_strategy(script: Script, error: str) -> bool:
-    with suppress(OSError):
-        if re.search(r"(ParameterServer|MultiWorkerMirrored)Strategy", Path(script.path).read_text(errors="replace")):
-            return True
+    own = filter(OwnCode(*script.code).name, re.findall(r'File "(.*)", line', error))
+    for path in filter(None, {script.path, *own}):
+        with suppress(OSError):
+            if re.search(r"(ParameterServer|MultiWorkerMirrored)Strategy", Path(path).read_text(errors="replace")):
+                return True
     return bool(re.search(r"PerReplica|ClusterCoordinator", error))

@@ -1,33 +1,31 @@
 """Running a user's script on the nodes, each with its TF_CONFIG."""
 
-import json
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Literal
 
 from tfrig.common.errors import TfrigError
 from tfrig.common.job import Script
-from tfrig.common.protocol import Launch, endpoint
+from tfrig.common.protocol import endpoint
 from tfrig.common.record import Role
 from tfrig.common.stacks import Snapshot
-from tfrig_trainer.nodes.client import AgentClient, NodeClient
+from tfrig_trainer.nodes.client import INSPECT_SECONDS, AgentClient, NodeClient
 from tfrig_trainer.nodes.directory import NodeDirectory
 from tfrig_trainer.nodes.loss import NodeLoss
 from tfrig_trainer.record.channel import Channel, Interrupted
 from tfrig_trainer.record.recorder import Recorder
 from tfrig_trainer.record.requests import answer_requests
+from tfrig_trainer.scripts.commands import launch_for
 from tfrig_trainer.scripts.hang_watch import HangWatch
 from tfrig_trainer.scripts.hints import Failure, explain_failure, involves_others, mirrored_alone
+from tfrig_trainer.scripts.homes import Homes
 from tfrig_trainer.scripts.losses import LossWatch
 from tfrig_trainer.scripts.output import ScriptOutput
 from tfrig_trainer.scripts.positions import take_snapshot
 from tfrig_trainer.scripts.task import Task
 from tfrig_trainer.scripts.tracing import Tracer
+from tfrig_trainer.scripts.working_folder import working_folder
 
 #: With --on all, a worker that is idle for this long after the chief's end is only serving, and is stopped.
 IDLE_SECONDS = 5.0
@@ -38,43 +36,98 @@ FINISH_SECONDS = 10.0
 OTHERS_SECONDS = 4.0
 
 
+class AttemptFailed(TfrigError):
+    """A copy failed or a node was lost, which another start may get over."""
+
+    def __init__(self, message: str, node: str) -> None:
+        super().__init__(message)
+        self.node = node
+
+
 class ScriptRun:
     def __init__(self, script: Script, directory: NodeDirectory, recorder: Recorder, channel: Channel) -> None:
-        self._script = script
+        # Python finds a module through the links in the working folder, and names its files so.
+        self._script = script.model_copy(update={"code": [*script.code, str(recorder.folder.script_cwd)]})
         self._directory = directory
         self._recorder = recorder
         self._channel = channel
-        self._restarts: Counter[str] = Counter()
+        self._server_restarts: Counter[str] = Counter()
+        self._restarts = 0
         self._tasks = self._assign_tasks(directory.gather(every_worker=True))
         self._cluster: dict[str, list[str]] = {}
         for task in self._tasks if script.on != "single" else ():
             task.address = self._endpoint(task)
             self._cluster.setdefault(task.job, []).append(task.address)
-        self._losses = LossWatch(recorder.now, recorder.profile.set_bad_loss)
-        self._tracer = Tracer(self._tasks, recorder)
+        self._homes = (
+            None if script.home is None or "HOME" in script.environment else Homes(script.home, recorder.folder)
+        )
+        self._began_at: float | None = None
+        self._losses: LossWatch
 
     def run(self) -> None:
-        with self._code_in_reach():
-            servers = [task for task in self._tasks if not task.runs_script]
-            for task in servers:
-                self._launch(task)
-            for task in servers:
-                self._await_start(task)
-            for task in self._tasks:
-                if task.runs_script:
-                    self._launch(task)
-            self._recorder.begin_phase("script")
-            self._recorder.begin_training()
+        with working_folder(self._script, self._recorder.folder):
             try:
-                self._watch()
-            except Interrupted:
-                if places := self._record_positions("interrupt").describe():
-                    self._recorder.event("stopped", None, f"When the run was stopped, {places}")
-                raise
+                while True:
+                    try:
+                        return self._attempt()
+                    except AttemptFailed as failure:
+                        if self._restarts == self._script.restarts:
+                            if self._restarts:
+                                raise TfrigError(f"{failure} All {self._restarts + 1} starts failed.") from None
+                            raise
+                        self._prepare_restart(failure)
             finally:
                 self._recorder.end_training()
-                self._tracer.stop()
-                wait([task.node.inspect(finish=True) for task in self._tasks], FINISH_SECONDS)
+
+    def _attempt(self) -> None:
+        self._losses = LossWatch(self._recorder.now, self._recorder.profile.set_bad_loss)
+        servers = [task for task in self._tasks if not task.runs_script]
+        for task in servers:
+            self._launch(task)
+        for task in servers:
+            self._await_start(task)
+        for task in self._tasks:
+            if task.runs_script:
+                self._launch(task)
+        self._recorder.begin_phase("script")
+        self._recorder.begin_training()
+        tracer, is_last = Tracer(self._tasks, self._recorder), True
+        try:
+            self._watch(tracer)
+        except AttemptFailed:
+            is_last = self._restarts == self._script.restarts
+            raise
+        except Interrupted:
+            if places := self._record_positions("interrupt").describe():
+                self._recorder.event("stopped", None, f"When the run was stopped, {places}")
+            raise
+        finally:
+            if is_last:
+                self._recorder.end_training()
+            tracer.stop()
+            wait([task.node.inspect(finish=True) for task in self._tasks], FINISH_SECONDS)
+            if self._homes and self._script.online:
+                self._homes.note_whole_files(self._tasks)
+
+    def _prepare_restart(self, failure: AttemptFailed) -> None:
+        """Every process is gone before any starts again, or a new copy would find an old one's server."""
+        self._restarts += 1
+        self._recorder.say(str(failure))
+        wait([task.node.stop() for task in self._tasks], FINISH_SECONDS + INSPECT_SECONDS)
+        for task in self._tasks:
+            if task.node.lost:
+                self._recorder.say(f"Waiting for {task.name} to come back.")
+                node = self._directory.await_return(task.node.address)
+                assert isinstance(node, AgentClient)
+                task.node = node
+                wait([node.stop()], INSPECT_SECONDS)  # one that was only cut off for a moment still has its process
+            task.down, task.output = False, None
+        if self._homes and self._script.online:
+            self._homes.remove_cut_downloads(self._tasks)
+        self._recorder.profile.forget_start()
+        self._recorder.result.script_exit_code = None
+        detail = f"Restart {self._restarts} of {self._script.restarts}, after a failure on {failure.node}."
+        self._recorder.event("restart", failure.node, f"{detail} Every copy starts again.")
 
     def _assign_tasks(self, gathered: dict[Role, list[NodeClient]]) -> list[Task]:
         on = self._script.on
@@ -94,30 +147,13 @@ class ScriptRun:
         return endpoint(address.name if self._directory.nodes.services else address.host, address.port)
 
     def _launch(self, task: Task) -> None:
-        script, folder = self._script, str(self._recorder.folder.script_cwd)
-        launch = Launch(folder=folder, environment=script.environment, all_gpus=script.on == "single")
-        launch.code, launch.profile = str(Path(script.path).parent), script.profile
+        launch = launch_for(task, self._script, self._cluster, self._recorder.folder)
         if task.job == "worker" and self._directory.nodes.gpus:
             launch.gpu_slot = task.index
         if task.runs_script:
-            launch.command = [sys.executable, script.path, *script.arguments]
-            launch.environment = self._script_environment(task) | script.environment
+            launch.environment = (self._homes.environment(task) if self._homes else {}) | launch.environment
             task.output = task.node.listener = ScriptOutput(task.name, self._channel, self._losses)
-        else:
-            # Without the chief: it need not run a server, and a session would wait for it for ever.
-            launch.cluster = {job: dict(enumerate(tasks)) for job, tasks in self._cluster.items() if job != "chief"}
-            launch.job, launch.index = task.job, task.index
         task.starting = task.node.launch(launch)
-
-    def _script_environment(self, task: Task) -> dict[str, str]:
-        environment = {"TFRIG_RUN_DIR": str(self._recorder.folder.path), "PYTHONUNBUFFERED": "1"}
-        environment["TF_CPP_MIN_LOG_LEVEL"] = "1"  # with warnings, which our own servers leave out
-        if self._cluster:
-            config = {"cluster": self._cluster, "task": {"type": task.job, "index": task.index}}
-            environment |= {"TF_CONFIG": json.dumps(config), "TFRIG_TARGET": f"grpc://{self._cluster['worker'][0]}"}
-        if task.job == "chief":
-            environment["GRPC_FAIL_FAST"] = "use_caller"  # or ClusterCoordinator never learns of a lost worker
-        return environment
 
     def _await_start(self, task: Task) -> None:
         assert task.starting is not None
@@ -125,17 +161,19 @@ class ScriptRun:
             self._channel.check_stop()
             time.sleep(0.02)
         if problem := task.node.lost.reason if task.node.lost else task.starting.exception():
-            raise TfrigError(f"{task.name} could not start: {problem}. See its log in the run's folder.")
+            message = f"{task.name} could not start: {problem}. See its log in the run's folder."
+            raise AttemptFailed(message, task.name) if task.node.lost else TfrigError(message)
 
-    def _watch(self) -> None:
+    def _watch(self, tracer: Tracer) -> None:
         scripts = [task for task in self._tasks if task.runs_script]
         for task in scripts:
             self._await_start(task)
-        started, chief_ended = time.monotonic(), None
-        answer_requests(self._recorder.folder, lambda: take_snapshot(self._tasks, self._recorder.now()))
-        hangs = HangWatch(self._tasks, self._tracer, self._recorder)
+        if self._began_at is None:
+            self._began_at = time.monotonic()
+            answer_requests(self._recorder.folder, lambda: take_snapshot(self._tasks, self._recorder.now()))
+        hangs, chief_ended = HangWatch(self._tasks, tracer, self._recorder), None
         if self._script.profile:
-            self._tracer.start()
+            tracer.start()
         while True:
             self._channel.check_stop()
             for task in self._tasks:
@@ -148,7 +186,7 @@ class ScriptRun:
             if not running:
                 self._recorder.result.script_exit_code = 0
                 return
-            if self._script.timeout_seconds and time.monotonic() - started > self._script.timeout_seconds:
+            if self._script.timeout_seconds and time.monotonic() - self._began_at > self._script.timeout_seconds:
                 raise TfrigError(
                     f"The script was still running after {self._script.timeout_seconds:g} s, and was stopped: "
                     f"{self._record_positions('timeout').describe()} See its output, or raise --timeout."
@@ -181,13 +219,13 @@ class ScriptRun:
             time.sleep(0.05)
         apart = self._directory.nodes.trainer_in_container
         failure = Failure(self._script, task.name, loss.reason, self._outputs(), snapshot, apart, task.node.shm_is_full)
-        raise TfrigError(explain_failure(failure))
+        raise AttemptFailed(explain_failure(failure), task.name)
 
     def _outputs(self) -> dict[str, str]:
         return {task.name: "\n".join(task.output.last_lines.copy()) + "\n" for task in self._tasks if task.output}
 
     def _keep_serving(self, task: Task) -> None:
-        """Only the script's end ends the run. A node that comes back gets its old place in the cluster."""
+        """With no restart left, only the script's end ends the run. A node that comes back gets its old place."""
         if task.starting and not task.starting.done() and not task.node.lost:
             return
         if task.down and task.starting and not task.node.failure() and not task.starting.exception():
@@ -198,33 +236,14 @@ class ScriptRun:
         if loss and not task.down:
             task.down, task.starting = True, None
             self._report(task, loss)
+            if self._restarts < self._script.restarts:
+                raise AttemptFailed(f"The script is stopped, since its server on {task.name} is gone.", task.name)
         for node in self._directory.alive(task.node.address.role):
-            if node.address.name == task.name and self._restarts[task.name] < MAX_SERVER_RESTARTS:
+            if node.address.name == task.name and self._server_restarts[task.name] < MAX_SERVER_RESTARTS:
                 assert isinstance(node, AgentClient)
-                self._restarts[task.name] += node is task.node
+                self._server_restarts[task.name] += node is task.node
                 task.node = node
                 self._launch(task)
 
     def _report(self, task: Task, loss: NodeLoss) -> None:
         self._recorder.event(loss.event_kind(task.job), task.name, f"{task.name} was lost: {loss.reason}.")
-
-    @contextmanager
-    def _code_in_reach(self) -> Iterator[None]:
-        """The script works in a folder that it can write to. Links there let it read its own files by name."""
-        folder = self._recorder.folder
-        folder.script_cwd.mkdir()
-        links = [folder.script_cwd / entry.name for entry in Path(self._script.path).parent.iterdir()]
-        for link in links:
-            with suppress(OSError):  # a file system without links
-                link.symlink_to(Path(self._script.path).with_name(link.name))
-        try:
-            yield
-        finally:
-            for link in links:
-                if link.is_symlink():
-                    link.unlink()
-            with suppress(OSError):  # unless the script wrote there
-                folder.script_cwd.rmdir()
-            for path in (folder.result, folder.report):  # tfrig is about to write its own
-                if path.exists():
-                    path.rename(path.with_name(f"script-{path.name}"))

@@ -1,0 +1,92 @@
+"""What Keras and TFDS have downloaded on this machine, by its place in a home folder."""
+
+import os
+import tarfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tfrig.host.console import say
+from tfrig.host.paths import cache_folder, escape_bytes, user_path
+
+KERAS, TFDS = ".keras", "tensorflow_datasets"
+#: TFDS writes it into each version of a dataset, and gives that folder its name only once it is whole.
+DATASET_INFO = "dataset_info.json"
+#: A dataset lies at name/config/version, and a community's one has a folder more.
+_TFDS_DEPTH = 4
+#: TFDS_DATA_DIR may name a folder that holds much else.
+_FOLDERS_SEARCHED = 5000
+_TAR_BYTES_READ = 1 << 20
+
+
+def own_caches() -> dict[str, Path]:
+    """Where the user's programs keep them. They need not exist."""
+    return {
+        KERAS: user_path(os.environ.get("KERAS_HOME") or f"~/{KERAS}").absolute(),
+        TFDS: user_path(os.environ.get("TFDS_DATA_DIR") or f"~/{TFDS}").absolute(),
+    }
+
+
+def kept_caches() -> dict[str, Path]:
+    """Where tfrig keeps what containers have downloaded."""
+    return {name: cache_folder("downloads", name) for name in (KERAS, TFDS)}
+
+
+def cached_files(caches: dict[str, Path]) -> dict[str, Path]:
+    """Each download, by its path from the home folder. keras.json is none, and stays out."""
+    found = {
+        f"{KERAS}/{folder.name}/{entry.name}": entry
+        for folder in _entries(caches[KERAS])
+        for entry in _keras_downloads(folder)
+    }
+    datasets = [*_datasets(caches[TFDS]), caches[TFDS] / "downloads" / "manual"]
+    found |= {f"{TFDS}/{path.relative_to(caches[TFDS])}": path for path in datasets}
+    return {name: path.resolve() for name, path in found.items() if os.path.exists(path) and escape_bytes(name) == name}  # noqa: PTH110
+
+
+def _keras_downloads(folder: Path) -> list[Path]:
+    """Without what was unpacked from an archive beside it: get_file writes that again, which a link would forbid."""
+    entries = _entries(folder)
+    unpacked = {name for entry in entries for name in unpacked_names(entry)}
+    return [entry for entry in entries if entry.name not in unpacked and not entry.name.startswith(".")]
+
+
+def unpacked_names(archive: Path) -> set[str]:
+    """What get_file makes of it: Keras 3 a folder with a like name, and Keras 2 whatever it holds."""
+    members: list[str] = []
+    with suppress(OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile):
+        if not archive.is_file() or archive.suffix in (".npz", ".keras", ".h5"):
+            return set()
+        if zipfile.is_zipfile(archive):
+            with zipfile.ZipFile(archive) as packed:
+                members = packed.namelist()
+        else:
+            with tarfile.open(archive) as tar:  # its names lie among its data, so only the first are read
+                for member in tar:
+                    members.append(member.name)
+                    if member.offset_data + member.size > _TAR_BYTES_READ:
+                        break
+    if not members:
+        return set()
+    names = {archive.name.removesuffix("_archive"), f"{archive.name.partition('.')[0]}_extracted"}
+    return (names | {part for name in members for part in Path(name).parts[:1]}) - {archive.name}
+
+
+def _datasets(root: Path) -> Iterator[Path]:
+    for number, (parent, folders, files) in enumerate(os.walk(root, followlinks=True)):
+        if number == _FOLDERS_SEARCHED:
+            return say(
+                f"{root} has over {number:,} folders, and only those are searched for datasets. Pass others with -v."
+            )
+        if DATASET_INFO in files:
+            yield Path(parent)
+        is_last = DATASET_INFO in files or len(Path(parent).relative_to(root).parts) == _TFDS_DEPTH
+        folders[:] = sorted(name for name in folders if not (is_last or name == "downloads" or "incomplete" in name))
+    return None
+
+
+def _entries(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return sorted(folder.iterdir())
+    return []

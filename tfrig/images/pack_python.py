@@ -1,0 +1,62 @@
+"""Runs in the trainer's image, and copies to /out all that an agent or a trainer needs to run a script.
+
+That is Python with its libraries and their loader, a few packages, and tfrig: a folder that works in any Linux image.
+"""
+
+import compileall
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from importlib import metadata
+from pathlib import Path
+
+OUT = Path("/out")
+PACKAGES = (
+    "pydantic",
+    "pydantic_core",
+    "annotated_types",
+    "typing_extensions",
+    "typing_inspection",
+    "psutil",
+    "nvidia-ml-py",
+    "protobuf",
+)
+UNUSED = ("test", "site-packages", "dist-packages", "idlelib", "tkinter", "_tkinter*", "ensurepip", "config-3*")
+
+
+def copy(source: Path | str, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy2(source, target)
+
+
+def main() -> None:
+    library = Path(sysconfig.get_path("stdlib"))
+    ignore = shutil.ignore_patterns(*UNUSED, "sitecustomize.py")
+    shutil.copytree(library, OUT / "library", ignore=ignore, ignore_dangling_symlinks=True)
+    shutil.copytree("/opt/tfrig", OUT / "tfrig")
+    for name in PACKAGES:
+        for file in metadata.files(name) or ():
+            if ".." not in file.parts and Path(file.locate()).is_file():
+                copy(Path(file.locate()), OUT / "packages" / file)
+    tensorflow = importlib.util.find_spec("tensorflow")
+    assert tensorflow and tensorflow.origin
+    copy(Path(tensorflow.origin).parent / "tsl/profiler/protobuf/xplane_pb2.py", OUT / "packages" / "xplane_pb2.py")
+    compileall.compile_dir(OUT / "packages", quiet=2)
+
+    copy(Path(sys.executable).resolve(), OUT / "python")
+    copy(Path(sys.executable).with_name("py-spy"), OUT / "py-spy")
+    # With this file beside it, Python takes no path and no setting from the image that it runs in.
+    folders = ["library", "library/lib-dynload", "packages", "tfrig", "tfrig/ps", "tfrig/trainer"]
+    (OUT / "python._pth").write_text("\n".join(folders) + "\n")
+    binaries = [Path(sys.executable).resolve(), *OUT.rglob("*.so")]
+    linked = subprocess.run(["ldd", *binaries], capture_output=True, text=True, timeout=50).stdout
+    for path in set(re.findall(r"(/\S+) \(0x", linked)):
+        name = Path(path).name
+        copy(path, OUT / "lib" / ("ld.so" if name.startswith("ld-") else name))
+
+
+if __name__ == "__main__":
+    main()

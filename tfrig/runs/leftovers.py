@@ -1,0 +1,78 @@
+"""What a script leaves behind: downloads to keep for the next run, and new files to tell the user of."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from tfrig.common.folder import RunFolder
+from tfrig.common.stacks import listed
+from tfrig.host.caches import KERAS, TFDS, cached_files
+from tfrig.host.console import say
+from tfrig.host.text import format_bytes
+
+#: Less than this in a home folder is only the settings and caches of libraries.
+NOTICEABLE_BYTES = 1 << 20
+
+
+def keep_downloads(folder: RunFolder, caches: dict[str, Path]) -> None:
+    """Move whole downloads out of the copies' homes. Each appears at once, and the first of its name stays."""
+    whole: set[Path] = set()
+    with suppress(OSError, ValueError):  # only an online run has the list
+        whole = {folder.homes.resolve() / name for name in json.loads(folder.whole_files.read_bytes())}
+    kept: dict[Path, list[str]] = {}
+    for home in sorted(folder.homes.resolve().glob("*/")):
+        for name, path in cached_files({cache: home / cache for cache in caches}).items():
+            cache, _, inside = name.partition("/")
+            is_whole = path == home / name and (cache != KERAS or _files(path) <= whole)
+            try:
+                if is_whole and not (target := caches[cache] / inside).exists():
+                    _publish(path, target)
+                    kept.setdefault(caches[cache], []).append(inside)
+            except OSError as error:
+                say(f"The download {inside} could not be kept in {caches[cache]}: {error.strerror}.")
+    for place, names in kept.items():
+        say(f"Kept for later runs, in {place}: {listed(names)}.")
+
+
+def clear_homes(folder: RunFolder) -> None:
+    """What the script saved there by a visible name stays with the run. Hidden folders hold libraries' caches."""
+    saved, sizes = set(), Counter[str]()
+    for entry in sorted(folder.homes.glob("*/*")):
+        if entry.name in (KERAS, TFDS) or entry.is_symlink():
+            continue
+        if entry.name.startswith("."):
+            sizes[entry.name] = max(sizes[entry.name], sum(file.stat().st_size for file in _files(entry)))
+        else:
+            (target := folder.script_homes / entry.parent.name).mkdir(parents=True, exist_ok=True)
+            saved.add(f"~/{entry.rename(target / entry.name).name}")
+    if saved:
+        say(f"The script wrote {listed(sorted(saved))}. Each node's is in {os.path.relpath(folder.script_homes)}.")
+    if large := [f"~/{name} ({format_bytes(size)})" for name, size in sizes.items() if size >= NOTICEABLE_BYTES]:
+        say(f"The script's home folder is removed, with {listed(large)}. To keep a cache, move it with -e and -v.")
+    shutil.rmtree(folder.homes, ignore_errors=True)
+
+
+def name_new_files(folder: RunFolder) -> None:
+    entries = sorted(entry for entry in folder.script_cwd.glob("*") if not entry.is_symlink())
+    if names := [entry.name + "/" * entry.is_dir() for entry in entries if entry.name != "__pycache__"]:
+        say(f"The script wrote {listed(names, 8)} in {os.path.relpath(folder.script_cwd)}. -w DIR has it work in DIR.")
+
+
+def _files(path: Path) -> set[Path]:
+    """Itself or those below it, without following links."""
+    if path.is_symlink():
+        return set()
+    below = (Path(parent, name) for parent, _, names in os.walk(path) for name in names)
+    return {file for file in (path, *below) if file.is_file() and not file.is_symlink()}
+
+
+def _publish(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".incomplete-", dir=target.parent) as scratch:
+        moved = Path(shutil.move(path, scratch))
+        if not target.exists():  # another run may have been quicker
+            moved.rename(target)
