@@ -253,3 +253,7 @@ def test_memory_that_settles_at_a_few_copies_of_a_large_variable_is_no_growth():
     result, timeline = made_up({"ps-1": LEAKING}, on="chief")
     timeline.weights = {"table": {"ps-1": 100 * MIB}}
     assert find(result, timeline) == []
+
+
+def test_a_ps_that_has_no_copy_of_the_script_is_not_late_for_using_its_cpu_late():
+    assert found(made_up({"ps-1": {"cpu_seconds": lambda t: 0.5 * ((t > 20) & (t < 22))}}, on="workers")) == []

@@ -83,7 +83,8 @@ def slow_start(run: View) -> Iterator[Suspect]:
     first = min(ready.values(), default=0)
     late = {name: at - first for name, at in ready.items() if at < run.whole.start}
     if run.place in ("workers", "all"):  # a node whose copy of the script sat idle while the others began
-        starts = {name: run.busy_from([name]) for name in ready}
+        copies = [name for name in ready if run.place == "all" or name in run.nodes("worker")]
+        starts = {name: run.busy_from([name]) for name in copies}
         earliest = min((at for found in starts.values() for at in found), default=0)
         late |= {name: late.get(name, 0) + found[0] - earliest for name, found in starts.items() if found}
     for name, seconds in late.items():

@@ -83,7 +83,9 @@ def stacks_text(snapshot: Snapshot) -> str:
 
 
 def summary(result: Result) -> str:
-    return f"{node_table(result)}\n\n{headline(result)}\n{findings_text(result)}"
+    """A run that failed is followed by its error, which "No findings" would seem to deny."""
+    findings = "" if result.error and not result.findings else f"\n{findings_text(result)}"
+    return f"{node_table(result)}\n\n{headline(result)}{findings}"
 
 
 def comparison(runs: Sequence[tuple[str, Result]]) -> str:
