@@ -10,7 +10,9 @@ import pytest
 
 from sick import CASES, recorded
 from tfrig.common.profile import Profile
+from tfrig.common.record import Event
 from tfrig.findings import find
+from tfrig.findings.view import View
 from tfrig.report import render_report
 from tfrig.report.profile import hot_spots_text
 from tfrig.report.trace import chrome_trace
@@ -132,3 +134,13 @@ def test_perfetto_reads_the_whole_trace(name, tmp_path):
         assert column("select count(*) as x from slice") == [kinds["X"]]
         assert column("select count(*) as x from counter") == [kinds["C"]]
         assert any(label.startswith(f"{name}.py:") for label in column("select name as x from slice"))
+
+
+def test_the_steps_before_a_restart_do_not_make_training_of_the_next_starts_imports():
+    result, timeline = recorded("fit_slow_callback")
+    training = View(result, timeline).training
+    earlier = [trace.model_copy(update={"start": trace.start - 100}) for trace in timeline.profile.traces]
+    timeline.profile.traces[:0] = earlier
+    result.events.append(Event(seconds=result.setup_seconds, kind="restart"))
+    result.setup_seconds, result.train_seconds = result.setup_seconds - 100, result.train_seconds + 100
+    assert View(result, timeline).training == pytest.approx(training)

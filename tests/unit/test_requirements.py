@@ -105,9 +105,9 @@ def index(tmp_path, monkeypatch):
     return add
 
 
-def environment(file, *lines, base=IMAGE, keras_2=False):
+def environment(file, *lines, base=IMAGE):
     file.write_text("\n".join(lines))
-    return install_requirements(read_requirements(file, keras_2), base)
+    return install_requirements(read_requirements(file), base)
 
 
 def install(file, *lines, **options):
@@ -139,7 +139,7 @@ def test_another_tensorflow_stands_alone_with_its_own_keras_2_and_runs_the_serve
     for version in ("2.17.0", "2.22.0"):
         index("tf_keras", "absent", version=version)
     index("top", "tensorflow<2.18")
-    made = environment(file, line, keras_2=True)
+    made = environment(file, line)
     assert made.python("/there").runs_servers and not list(made.folder.rglob("*.pth"))
     assert made.contents.packages.items() >= {"tensorflow": "2.17.1", "tf-keras": "2.17.0", "six": "1.0"}.items()
 

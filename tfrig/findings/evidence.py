@@ -116,7 +116,7 @@ class Evidence:
             if stack.activity in STEPPING
         ]
         for trace in self.profile.traces:
-            if _shows_steps(trace, least=3):
+            if _shows_steps(trace, least=3) and trace.start + trace.seconds > self._whole.start:  # of the last start
                 times += [trace.start, trace.start + trace.seconds]
                 if not trace.steps:  # it trains op by op, so TensorFlow's Python is its steps
                     later_on = self.samples(trace.node, Span(trace.start, self._whole.end))

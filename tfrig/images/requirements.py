@@ -61,7 +61,7 @@ def install_requirements(requirements: Requirements, base: Interpreter, cuda: bo
         except UvFailed as error:
             raise _explained(error, requirements.file, base) from None
 
-    settings = [base.model_dump(), cuda, requirements.wants_keras_2]
+    settings = [base.model_dump(), cuda]
     folder = cached_packages("environment", requirements.key + json.dumps(settings).encode(), install)
     contents = Contents.model_validate_json((folder / "contents.json").read_bytes())
     if changed := [
@@ -76,7 +76,7 @@ def install_requirements(requirements: Requirements, base: Interpreter, cuda: bo
 
 class _Install:
     def __init__(self, requirements: Requirements, base: Interpreter, cuda: bool) -> None:
-        self._base, self._cuda, self._wants_keras_2 = base, cuda, requirements.wants_keras_2
+        self._base, self._cuda = base, cuda
         self._wanted = [line for line in requirements.lines if not _is_option(line)]
         # To build one of the large packages that come with TensorFlow would take minutes, and then most likely fail.
         wheels_only = {*base.packages, *TENSORFLOWS} & {"numpy", "h5py", "grpcio", "ml-dtypes", "scipy", *TENSORFLOWS}
@@ -115,8 +115,12 @@ class _Install:
         if resolved:
             self._install(resolved, packages)
         present = ({} if stands_alone else self._base.packages) | _installed(packages)
-        if self._wants_keras_2 and ours and Version(ours[1]) >= _KERAS_3_SINCE and "tf-keras" not in present:
-            self._install([f"tf-keras=={minor_version(ours[1])}.*"], packages)  # without its own choice of TensorFlow
+        if stands_alone and ours and Version(ours[1]) >= _KERAS_3_SINCE and "tf-keras" not in present:
+            try:  # for --keras 2, and without the TensorFlow that it would choose
+                self._install([f"tf-keras=={minor_version(ours[1])}.*"], packages)
+            except UvFailed as error:
+                if not error.is_conflict():  # where there is no such release, that flag says so
+                    raise
         return Contents(packages=present | _installed(packages), stands_alone=stands_alone)
 
     def _resolve_beside(self, pins: dict[str, str]) -> list[str] | None:

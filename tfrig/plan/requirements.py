@@ -30,10 +30,9 @@ class Requirements:
     projects: tuple[Path, ...]
     #: Changes when what is to be installed does, and not with a comment or a project's source.
     key: bytes
-    wants_keras_2: bool = False
 
 
-def read_requirements(file: Path, wants_keras_2: bool = False) -> Requirements:
+def read_requirements(file: Path) -> Requirements:
     lines, paths = [], []
     for line, path in _read(file.resolve(), depth=0):
         lines.append(line)
@@ -42,7 +41,7 @@ def read_requirements(file: Path, wants_keras_2: bool = False) -> Requirements:
     inputs = [path for path in paths if path.is_file()]
     inputs += [path for project in projects for pattern in _METADATA for path in sorted(project.glob(pattern))]
     contents = [path.read_bytes() for path in inputs if path != file.resolve()]
-    return Requirements(file, tuple(lines), projects, b"\0".join([*map(str.encode, lines), *contents]), wants_keras_2)
+    return Requirements(file, tuple(lines), projects, b"\0".join([*map(str.encode, lines), *contents]))
 
 
 def _read(file: Path, depth: int) -> Iterator[tuple[str, Path | None]]:

@@ -77,7 +77,7 @@ class ScriptPlan:
 
     @cached_property
     def _requirements(self) -> Requirements | None:
-        return read_requirements(self.requirements, self.keras == 2) if self.requirements else None
+        return read_requirements(self.requirements) if self.requirements else None
 
     @cached_property
     def _layout(self) -> Layout:
@@ -153,8 +153,8 @@ class ScriptPlan:
             return {}
         if python and "tf_keras" not in python.versions:
             raise InputError(
-                "--keras 2 needs the package tf_keras, which the image does not have. "
-                "Add it there, or list it in a file and pass --requirements."
+                "--keras 2 needs the package tf_keras, which does not come with this TensorFlow. "
+                "List its release of the same number in a file, and pass --requirements."
             )
         return {"TF_USE_LEGACY_KERAS": "1"}
 

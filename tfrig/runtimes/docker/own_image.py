@@ -38,7 +38,9 @@ def find_image(machine: Machine, name: str) -> str:
     """Its id, which unlike its name changes when it is built again."""
     client = machine.client
     if not has_image(client, name) and (reason := pull_image(client, name)):
-        raise InputError(f"The engine has no image {name}, and could not pull it ({reason}). Build or load it first.")
+        raise InputError(
+            f"The engine has no image {name}, and could not pull it ({reason}). Check its name, or build it."
+        )
     details, engine = client.api.inspect_image(name), client.version()["Arch"]
     if details["Architecture"] != engine:
         raise InputError(

@@ -44,7 +44,8 @@ def explain_import(error: str, script: Script) -> str | None:
         return None
     name, top = missing[1], missing[1].partition(".")[0]
     if script.module and f"{script.module}.".startswith(f"{name}."):
-        return f"There is no module {name}. Check its name, and run tfrig in the folder that holds it, or pass -w."
+        where = f"in {script.workdir}" if script.workdir else "in the current folder"
+        return f"There is no module {name} {where}, or on the import path. Check its name."
     if top in ("tensorflow", "keras", "tf_keras") and name != top:
         return (
             f"This release of {top} has no {name}. Pin the one that the script was written for in a file, and pass "
@@ -52,6 +53,8 @@ def explain_import(error: str, script: Script) -> str | None:
         )
     if any(Path(folder, top).is_dir() or Path(folder, f"{top}.py").exists() for folder in script.code) and name == top:
         return f"{top} is in your project, but not on the import path. Pass -e PYTHONPATH=. or run the script with -m."
+    if not script.python and any(Path(folder, "requirements.txt").exists() for folder in script.code):
+        return f"The nodes do not have {name}. If your requirements.txt lists it, pass --requirements requirements.txt."
     return f"The nodes do not have {name}. List its package in a file, and pass --requirements."
 
 

@@ -112,11 +112,12 @@ class ScriptRun:
     def _prepare_restart(self, failure: AttemptFailed) -> None:
         """Every process is gone before any starts again, or a new copy would find an old one's server."""
         self._restarts += 1
-        self._recorder.say(str(failure))
+        if not any(task.node.lost for task in self._tasks):  # which has been said, and is no fault of the script's
+            self._recorder.say(str(failure))
         wait([task.node.stop() for task in self._tasks], FINISH_SECONDS + INSPECT_SECONDS)
         for task in self._tasks:
             if task.node.lost:
-                self._recorder.say(f"Waiting for {task.name} to come back.")
+                self._recorder.say(f"Waiting for {task.name} to answer again.")
                 node = self._directory.await_return(task.node.address)
                 assert isinstance(node, AgentClient)
                 task.node = node
