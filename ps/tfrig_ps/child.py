@@ -25,7 +25,7 @@ PIPE_BYTES = 1 << 20
 KILL_SECONDS = 10
 #: Enough for sharded data and many peers. Far more would slow any program that closes every possible file.
 OPEN_FILES = 65_536
-_HERE = Path(__file__).parent
+_HERE, _PYTHON = Path(__file__).parent, sys.executable
 
 _forks = multiprocessing.get_context("forkserver")
 
@@ -76,7 +76,7 @@ def python_environment(launch: Launch) -> dict[str, str]:
 
 
 def _command(launch: Launch, port: int) -> list[str]:
-    python = launch.python or sys.executable
+    python = launch.python or _PYTHON
     if not launch.command:
         return [python, "-m", server.__name__, launch.model_dump_json(exclude={"environment"}), str(port)]
     become = [python, "-I", "-S", str(_HERE / "become.py")]
