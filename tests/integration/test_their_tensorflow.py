@@ -94,10 +94,11 @@ def check_fit_and_servers(rig, tmp_path, version, **options):
 
 def check_findings(rig, **options):
     """One rests on op traces and the script's graphs, and one on its stacks."""
-    for code in ("large-transfer", "python-bound"):
-        case = next(case for case in CASES.values() if case.code == code)
+    for case in (CASES["coordinator_table_times_mask"], CASES["coordinator_python_between_steps"]):
         result = case.start(rig.cluster(), twin=False, **options).wait()
-        assert [(finding.code, finding.where) for finding in result.findings][:1] == [(code, case.where)], result.error
+        assert [(finding.code, finding.where) for finding in result.findings][:1] == [(case.code, case.where)], (
+            result.error
+        )
 
 
 @pytest.mark.long
