@@ -2,7 +2,7 @@ import pytest
 
 from tfrig.api.balance import assert_balanced, busy_workers
 from tfrig.common.job import Live
-from tfrig.common.record import NodeResult, Result
+from tfrig.common.record import Finding, NodeResult, Result
 from tfrig.common.timeline import Sample
 
 BOTH = ["worker-1", "worker-2"]
@@ -51,3 +51,13 @@ def test_a_script_is_busy_once_every_worker_has_computed_for_a_second_after_set_
     readings = zip(BOTH, [(0, 0.5, 1), second], strict=True)
     recent = {name: list(map(Sample, (10, 10.5, 11), cpu_seconds)) for name, cpu_seconds in readings}
     assert busy_workers(Live(result=result(setup_seconds=setup_seconds), recent=recent)) == busy
+
+
+def test_starting_their_servers_is_no_even_spread_where_the_chief_did_the_work():
+    run = result(cpu_seconds=(0.5, 0.5))
+    run.train_seconds = 4.5
+    assert_balanced(run)
+    run.nodes.append(NodeResult(name="trainer", role="trainer", cpu_seconds=4))
+    run.findings = [Finding(code="not-distributed", node="trainer", evidence="", advice="")]
+    with pytest.raises(AssertionError, match="not distributed"):
+        assert_balanced(run)

@@ -22,7 +22,9 @@ def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
         raise AssertionError(f"No work was measured on any worker.\n{node_table(result)}")
     # Idle nodes use a little CPU, and all about the same, which is no even spread of work.
     idle = not result.examples and total < BUSY_CPUS * len(work) * (result.train_seconds or 0)
-    if idle:
+    # In a short run on a slow machine, starting their servers alone comes to more. The findings tell that apart.
+    chiefs = [node.name for node in result.nodes if node.role == "trainer"]
+    if idle or any(finding.code == "not-distributed" and finding.node in chiefs for finding in result.findings):
         raise AssertionError(f"The workers did next to nothing: the work was not distributed.\n{node_table(result)}")
     even = 1 / len(work)
     shares = {name: (amount or 0) / total for name, amount in work.items()}
