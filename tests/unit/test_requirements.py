@@ -23,8 +23,8 @@ def file(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_comments_hashes_and_continuations_are_dropped_in_any_usual_encoding(file, encoding):
     text = "# ours\r\n\r\nsix==1.0 \\\r\n  --hash=sha256:aa \\\r\n  --hash sha256:bb\r\ntqdm  # bars\r\n"
-    file.write_text(text + "a @ https://a.invalid/a.zip#sha256=cc", encoding)
-    assert list(read_lines(file)) == ["six==1.0", "tqdm", "a @ https://a.invalid/a.zip#sha256=cc"]
+    file.write_text(text + "a @ git+file:///a.git#sha256=cc", encoding)
+    assert list(read_lines(file)) == ["six==1.0", "tqdm", "a @ git+file:///a.git#sha256=cc"]
 
 
 def test_paths_are_relative_to_the_file_that_names_them(file, tmp_path):
@@ -227,7 +227,7 @@ def test_the_files_own_options_count(file, index):
     index("top", version="1.0")
     index("top", version="2.0rc1", tag="py312-none-any")
     (file.parent / "old.txt").write_text("top<2.0a0")
-    assert install(file, "--pre", "--trusted-host a.invalid", "top") == {"top": "py312-none-any"}
+    assert install(file, "--pre", "--trusted-host localhost", "top") == {"top": "py312-none-any"}
     assert install(file, "--pre", "-c old.txt", "top") == {"top": "py3-none-any"}
 
 
@@ -253,9 +253,9 @@ def test_a_line_that_is_no_requirement_is_wrong_input(file, index):
 def test_variables_and_repositories_are_read_as_pip_freeze_and_pip_have_them(file, tmp_path, monkeypatch):
     monkeypatch.setenv("WHEELS", str(tmp_path))
     (tmp_path / "a.whl").touch()
-    file.write_text("${WHEELS}/a.whl\n-e git+ssh://git@a.invalid/b.git#egg=b\nc --config-settings=d=/e")
+    file.write_text("${WHEELS}/a.whl\n-e git+file:///b.git#egg=b\nc --config-settings=d=/e")
     assert read_lines(file) == (
         f"file://{tmp_path}/a.whl",
-        "git+ssh://git@a.invalid/b.git#egg=b",
+        "git+file:///b.git#egg=b",
         "c --config-settings=d=/e",
     )
