@@ -80,12 +80,16 @@ class ScriptPlan:
         return read_requirements(self.requirements) if self.requirements else None
 
     @cached_property
+    def _volumes(self) -> list[Mount]:
+        return list(map(parse_volume, self.volumes))
+
+    @cached_property
     def _layout(self) -> Layout:
         return plan_layout(
             self._script,
             self.workdir.resolve() if self.workdir else None,
             self.environment.get("PYTHONPATH", ""),
-            list(map(parse_volume, self.volumes)),
+            self._volumes,
             self._requirements.projects if self._requirements else (),
         )
 
@@ -108,7 +112,9 @@ class ScriptPlan:
         # With a volume below it, /code is where the user expects the script.
         if shows(layout.mounts, layout.code) and not any(m.target.startswith(f"{code}/") for m in layout.mounts):
             code = str(layout.code)
-        shown = [mount.target for mount in layout.mounts if mount.target not in self._volume_targets()]
+        # Volumes hold data, and no code of the user's, unless one is the working folder too.
+        data = {volume.target for volume in self._volumes} - {str(layout.root)}
+        shown = [mount.target for mount in layout.mounts if mount.target not in data]
         environment = provided.environment | {k: v for k, v in self.environment.items() if k != "PYTHONPATH"}
         job.script = Script(
             path=f"{code}/{self._script.name}" if self._script else None,
@@ -142,10 +148,6 @@ class ScriptPlan:
             "restarts": self.restarts,
             "online": self.online,
         }
-
-    def _volume_targets(self) -> set[str]:
-        """They hold data, and no code of the user's, unless it is the working folder too."""
-        return {parse_volume(text).target for text in self.volumes} - {str(self._layout.root)}
 
     def _keras_environment(self, python: ScriptPython | None) -> dict[str, str]:
         """Before TensorFlow 2.16, tf.keras is Keras 2 as it is."""
