@@ -110,7 +110,7 @@ def forecast(run: View, rates: tuple[float, ...] = RATES) -> list[Speed]:
 
 def _seconds_with_no_link(run: View, traffic: Traffic, seconds: float) -> float:
     """Of a round that took ``seconds``."""
-    if run.result.runtime == "kubernetes" or "cluster_spec" in run.result.config:
+    if run.remote:
         raise NoForecast("its own network may have slowed it, and how much is not known. Run it on Docker for one")
     if not (link := given_link(run)):
         return seconds

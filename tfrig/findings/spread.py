@@ -93,7 +93,7 @@ def _takes_part(run: View, name: str) -> bool:
 def _awaits_session(run: View, name: str) -> Line | None:
     """The line at which a copy of the script spent the others' training, if it was still setting up there."""
     lines = run.seen.lines(name, run.work, {"connect"})
-    return lines[0] if lines and lines[0].share.value >= limits.SERIAL_WAIT_SHARE else None
+    return lines[0] if lines and lines[0].share.value >= limits.ONLY_WAITS_SHARE else None
 
 
 def _is_work(run: View, name: str) -> bool:
@@ -252,7 +252,7 @@ def shared_cores(run: View) -> Iterator[Suspect]:
     if crowded := [name for name in busy if len(sharing[name]) >= len(sets[name]) > 0]:
         worst, pool = max(crowded, key=queued.__getitem__), set().union(*sets.values())
         # Workers on different machines have the same CPU numbers.
-        if "cluster_spec" not in run.result.config and run.result.runtime != "kubernetes":
+        if not run.remote:
             yield suspect(
                 "shared-cores",
                 worst,

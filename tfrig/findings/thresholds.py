@@ -47,8 +47,8 @@ MIN_TROUGH_SECONDS = 0.3
 #: The fewest troughs that show a period, and how far their spacing may stray from it.
 MIN_TROUGHS = 3
 PERIOD_SPREAD = 0.35
-#: A chief that waits at one line for this much of the time is not what the workers wait for.
-SERIAL_WAIT_SHARE = 0.75
+#: A script that spends this much of the time at one waiting line does nothing else that matters.
+ONLY_WAITS_SHARE = 0.75
 
 #: slow-start: a node is late when it answers this long after the first. Healthy ones differ by under a second.
 LATE_SECONDS = 4.0

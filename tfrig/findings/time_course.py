@@ -60,7 +60,7 @@ def serial_phase(run: View) -> Iterator[Suspect]:
     from_the_start = span.start < end.start <= troughs[0].start < end.start + 2 * tooth.period_seconds
     node = max(at_work, key=at_work.__getitem__)
     hottest = [line for chief in run.nodes("trainer") for line in run.seen.lines(chief, span)[:1]]
-    if any(line.activity == "fetch" and line.share.value >= limits.SERIAL_WAIT_SHARE for line in hottest):
+    if any(line.activity == "fetch" and line.share.value >= limits.ONLY_WAITS_SHARE for line in hottest):
         return  # the chief only waits for the steps that it has scheduled, so nothing serial was seen
     lines = [line for line in run.seen.lines(node, span) if line.activity not in {*STEPPING, "wait"}]
     yield suspect(

@@ -41,6 +41,8 @@ class View:
         self.result = result
         self.timeline = timeline
         self.place: str | None = result.config.get("on")  # of a script; None for tfrig's own training
+        #: Whether the nodes may be on several machines, with a real network between them.
+        self.remote = result.runtime == "kubernetes" or "cluster_spec" in result.config
         self._tables = {name: np.array(rows, float) for name, rows in timeline.samples.items() if len(rows) > 1}
         start = result.setup_seconds or 0.0
         end = start + (result.train_seconds or 0.0)
