@@ -76,6 +76,27 @@ def test_a_checkpoint_is_removed_from_the_copy_only_once_its_successor_is_there(
     assert seen == [["1.npz"], ["2.npz"]]
 
 
+def test_what_cannot_be_read_at_the_end_is_named_and_its_earlier_copy_stays(tmp_path, monkeypatch):
+    source, copy = write(tmp_path / "source", {"closed/a": "old"}), write(tmp_path / "copy", {"closed/a": "old"})
+    mirror = Mirror(source, [source])
+    write(source, {"secret": "new", "plain": "new"})
+
+    def refusing(function):  # since no mode keeps root out
+        def call(path, *arguments):
+            if Path(path).name in ("closed", "secret"):
+                raise PermissionError(13, "Permission denied", str(path))
+            return function(path, *arguments)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", refusing(os.listdir))
+        patch.setattr(Path, "open", refusing(Path.open))
+        data = changes(mirror, is_final=True)
+    assert unpack(body(data), copy).unread == {"closed": "Permission denied", "secret": "Permission denied"}
+    assert tree(copy) == {"closed/a": "old", "plain": "new"}
+
+
 @pytest.mark.parametrize("name", ["../outside", "link/outside"])
 def test_nothing_is_unpacked_outside_its_folder(tmp_path, name):
     (tmp_path / "file").write_text("x")

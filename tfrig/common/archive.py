@@ -8,12 +8,12 @@ import tarfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from tfrig.common.errors import TfrigError
 
 BLOCK_BYTES = 1 << 20
-_GONE, _OFFSET, _MTIME = "TFRIG.gone", "TFRIG.offset", "TFRIG.mtime_ns"
+_GONE, _UNREAD, _OFFSET, _MTIME = "TFRIG.gone", "TFRIG.unread", "TFRIG.offset", "TFRIG.mtime_ns"
 
 
 class Writer:
@@ -45,6 +45,9 @@ class Writer:
 
     def add_gone(self, name: str) -> None:
         self._add_header(name, pax_headers={_GONE: "yes"})
+
+    def add_unread(self, name: str, reason: str) -> None:
+        self._add_header(name, pax_headers={_UNREAD: reason})
 
     def close(self) -> None:
         self._file.write(bytes(2 * tarfile.BLOCKSIZE))
@@ -87,12 +90,17 @@ class Body(io.RawIOBase):
             pass
 
 
-def unpack(body: Body, root: Path, within: Sequence[Path] = (), replace: bool = True) -> list[str]:
-    """Write it all below ``root``, each file whole or not at all. Returns the names that are gone but were not here.
+class Unpacked(NamedTuple):
+    unknown: list[str]  # the names that are gone but were not here
+    unread: dict[str, str]  # those that the sender could not read, and why
+
+
+def unpack(body: Body, root: Path, within: Sequence[Path] = (), replace: bool = True) -> Unpacked:
+    """Write it all below ``root``, each file whole or not at all.
 
     Nothing is written outside the folders ``within``, by default ``root``, whatever the names and links say.
     """
-    allowed, unknown = [folder.resolve() for folder in within or [root]], []
+    allowed, unpacked = [folder.resolve() for folder in within or [root]], Unpacked([], {})
     try:
         with tarfile.open(fileobj=body, mode="r|", bufsize=1 << 16) as archive:
             for entry in archive:
@@ -101,7 +109,9 @@ def unpack(body: Body, root: Path, within: Sequence[Path] = (), replace: bool = 
                 if ".." in path.parts or not any(map(place.is_relative_to, allowed)):
                     raise TfrigError(f"a transfer named {entry.name!r}, which lies outside its folder")
                 if _GONE in entry.pax_headers:
-                    unknown += [] if _remove(path, root) else [entry.name]
+                    unpacked.unknown.extend([] if _remove(path, root) else [entry.name])
+                elif _UNREAD in entry.pax_headers:
+                    unpacked.unread[entry.name] = entry.pax_headers[_UNREAD]
                 elif entry.isdir():
                     path.mkdir(parents=True, exist_ok=True)
                 elif replace or not os.path.lexists(path):
@@ -109,7 +119,7 @@ def unpack(body: Body, root: Path, within: Sequence[Path] = (), replace: bool = 
     except tarfile.TarError as error:
         raise ConnectionError(f"A transfer was damaged ({error})") from None
     body.skip_the_rest()
-    return unknown
+    return unpacked
 
 
 def _remove(path: Path, root: Path) -> bool:

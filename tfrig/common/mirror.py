@@ -4,7 +4,6 @@ import os
 import stat
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -26,7 +25,9 @@ class Mirror:
         """The files in ``logs`` only grow, so only their new lines are sent."""
         self._root, self._paths, self._logs = root, paths, logs
         self._skipped = set(map(str, skipped))
+        self._unread: dict[str, str] = {}  # since the last scan began, and why
         self._seen = self._scan()
+        self._never_read = set(self._unread)
         self._sent, self._confirmed = dict(self._seen), dict(self._seen)
         self._waiting_since: dict[str, float] = {}
 
@@ -50,11 +51,16 @@ class Mirror:
             except OSError as error:
                 if error.filename != str(path) and error.errno:  # it is the archive that could not be written
                     raise
+                self._note_unread(str(path), error)
                 waiting[name] = since
+        if is_final:
+            for name in sorted(self._unread.keys() - self._never_read):
+                writer.add_unread(name, self._unread[name])
         if is_final or waiting.keys() <= sent.keys():
             for name in sorted(sent.keys() - self._seen.keys()):
-                writer.add_gone(name)
-                del sent[name]
+                if not any(map(Path(name).is_relative_to, self._unread)):
+                    writer.add_gone(name)
+                    del sent[name]
         writer.close()
         self._sent, self._waiting_since = sent, waiting
 
@@ -64,17 +70,26 @@ class Mirror:
         return {name: Stamp(self._confirmed.get(name, Stamp(0, 0)).size, -1) for name in changed}
 
     def _scan(self) -> dict[str, Stamp]:
-        start = len(str(self._root).rstrip("/")) + 1
-        return {path[start:]: stamp for top in self._paths for path, stamp in self._walk(str(top))}
+        self._unread = {}
+        return {self._name(path): stamp for top in self._paths for path, stamp in self._walk(str(top))}
+
+    def _name(self, path: str) -> str:
+        return path[len(str(self._root).rstrip("/")) + 1 :]
+
+    def _note_unread(self, path: str, error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):  # those were removed just now
+            self._unread[self._name(path)] = error.strerror or str(error)
 
     def _walk(self, path: str) -> Iterator[tuple[str, Stamp]]:
         name = path.rpartition("/")[2]
         if path in self._skipped or name == "__pycache__" or (name.startswith(".") and name.endswith(".partial")):
             return
-        with suppress(OSError):  # it was removed just now
+        try:
             status = os.lstat(path)
             if stat.S_ISDIR(status.st_mode):
                 for entry in os.listdir(path):  # noqa: PTH208
                     yield from self._walk(f"{path}/{entry}")
             elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
                 yield path, Stamp(status.st_size, status.st_mtime_ns)
+        except OSError as error:
+            self._note_unread(path, error)

@@ -92,11 +92,13 @@ class Fetcher:
                 if (response := connection.getresponse()).status != HTTPStatus.OK:
                     return response.read().decode()
                 self._answer_seconds = recorder.now() - asked_at
-                self.removed.update(unpack(Body(response, response.length or 0), recorder.folder.of_node(address.name)))
+                unpacked = unpack(Body(response, response.length or 0), recorder.folder.of_node(address.name))
             except (OSError, http.client.HTTPException, TfrigError) as error:
                 return getattr(error, "strerror", None) or str(error)
             self._last_arrived, self._fetched_at = True, asked_at
-        return None
+            self.removed.update(unpacked.unknown)
+        unread = [f"/{name} ({reason})" for name, reason in unpacked.unread.items()]
+        return f"it could not read {listed(unread)}" if unread else None
 
 
 def name_removed(fetchers: Sequence[Fetcher], recorder: Recorder) -> None:
