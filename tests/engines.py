@@ -17,6 +17,8 @@ from rig import REPOSITORY, eventually
 from tfrig.host.paths import cache_folder
 
 PACKAGES = "docker.io docker-cli docker-compose iptables iproute2 python3 python3-pydantic python3-psutil"
+#: The folders of tfrig's cache that containers mount from.
+MOUNTED = ("projects", "downloads", "packages")
 #: Its arguments are the root, then the folders to show at their own paths. The daemon's flags are in FLAGS.
 DAEMON = """
 root=$1; shift
@@ -88,7 +90,7 @@ def second_daemon(settings):
         address = f"unix://{folder}/socket"
         flags = f"--config-file={folder}/daemon.json --host={address} --data-root={folder}/data"
         apart = ["unshare", "--mount", "--net", "--pid", "--kill-child"]
-        command = [*apart, "sh", "-ec", DAEMON, "sh", root, tempfile.gettempdir(), cache_folder("projects")]
+        command = [*apart, "sh", "-ec", DAEMON, "sh", root, tempfile.gettempdir(), *map(cache_folder, MOUNTED)]
         environment = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "FLAGS": f"{flags} --cgroup-parent=/{cgroup}"}
         try:
             with serving(command, address, folder / "log", 90, env=environment) as client:
