@@ -17,6 +17,8 @@ pytestmark = pytest.mark.long
 RUNS = 20
 #: Enough that a run outlasts its fault, even where one worker goes on meanwhile. A new worker takes the longest.
 EPOCHS, EPOCHS_TO_GROW = 45, 70
+#: A run of 15 s has taken ten minutes beside the 16 workers of the benchmark's test.
+HANG_SECONDS = 1800
 FAULTS = ["kill", "pause", "disconnect", "kill ps", "grow", "shrink"]
 #: Each kind of fault with each other, and with itself. Of two resizes, only the later would count.
 PAIRS = [pair for pair in itertools.combinations_with_replacement(FAULTS, 2) if not set(pair) <= {"grow", "shrink"}]
@@ -74,7 +76,7 @@ def test_every_disturbed_run_finishes_with_exact_counts_and_the_fault_free_accur
             run.wait_until_busy()
             time.sleep(chance.uniform(0, 1))  # so that the fault falls anywhere in a chunk
             seconds[fault].append(disturb(docker_rig, cluster, run, fault, chance.choice))
-            result = run.wait(600)
+            result = run.wait(HANG_SECONDS)
         print(f"seed {seed}: {mode}, {fault} dealt with in {seconds[fault][-1]:.1f} s, {result.test_accuracy}")
         assert result.status == "finished", result.error
         seen = checkpoint.load_newest(run.folder / "checkpoints", pytest.fail).weights[0][: len(mnist.x_train)]
