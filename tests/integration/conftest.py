@@ -20,6 +20,19 @@ from tfrig.runtimes.choice import runtime_for_run
 from tfrig.runtimes.docker.compose import compose_program
 from tfrig.runtimes.local.isolation import can_isolate
 
+SHARED_RIG = pytest.StashKey[Rig]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """The shared cluster goes with its group of tests: each idle node's health check takes 2.5% of a core."""
+    outcome = yield
+    rig = item.config.stash.get(SHARED_RIG, None)
+    ends_group = nextitem and nextitem.get_closest_marker("xdist_group") != item.get_closest_marker("xdist_group")
+    if ends_group and rig and rig.docker and rig.containers():
+        rig.cluster().down()
+    return outcome
+
 
 @pytest.fixture(scope="session", autouse=True)
 def same_cpus_everywhere():
@@ -44,8 +57,8 @@ def uses_docker():
 
 
 @pytest.fixture(scope="session")
-def shared_rig(tmp_path_factory, uses_docker, mnist):
-    rig = Rig(tmp_path_factory.mktemp("shared"), "shared", uses_docker)
+def shared_rig(pytestconfig, tmp_path_factory, uses_docker, mnist):
+    rig = pytestconfig.stash[SHARED_RIG] = Rig(tmp_path_factory.mktemp("shared"), "shared", uses_docker)
     yield rig
     rig.close()
 

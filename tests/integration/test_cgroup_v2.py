@@ -94,15 +94,15 @@ def test_the_checks_see_version_2(engine):
 
 @pytest.mark.parametrize("namespace", ["private", "host"])
 def test_the_counters_are_the_containers_own_while_another_is_busy(engine, namespace):
-    neighbour = engine.containers.run(
-        "bare", ["sh", "-c", "while :; do :; done"], detach=True, network_mode="none", **MOUNTS
-    )
-    try:
-        with agent(engine, cgroupns=namespace) as container:
+    with agent(engine, cgroupns=namespace) as container:
+        neighbour = engine.containers.run(
+            "bare", ["sh", "-c", "while :; do :; done"], detach=True, network_mode="none", **MOUNTS
+        )
+        try:
             samples, _ = launch(container, SPIN)
             used = kernels(engine, container, "cpu.stat")["usage_usec"] / 1e6
-    finally:
-        neighbour.remove(force=True)
+        finally:
+            neighbour.remove(force=True)
     assert samples[-1].cpu_seconds == pytest.approx(used, rel=0.1)
     assert samples[-1].cpu_seconds - samples[0].cpu_seconds > 2
     assert max(sample.memory_bytes for sample in samples) - samples[0].memory_bytes == pytest.approx(105 * MIB, rel=0.1)
