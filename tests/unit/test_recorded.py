@@ -63,6 +63,14 @@ def test_a_finding_has_the_facts_and_the_cure(name, words):
     assert [word for word in words if word not in finding.evidence + finding.advice] == []
 
 
+def test_a_graphs_many_variables_are_a_slow_start_although_most_of_the_time_goes_into_the_sessions_start():
+    result, timeline = recorded("lab_variables")
+    assert [(finding.code, finding.where) for finding in find(result, timeline)] == [("slow-start", "create.py:21")]
+    stacks = timeline.profile.stacks
+    stacks[:] = [stack for stack in stacks if stack.activity != "variables"]  # as with a few large ones
+    assert "slow-start" not in {finding.code for finding in find(result, timeline)}
+
+
 @each_case
 def test_no_rule_reads_a_scripts_wording(case):
     result, timeline = recorded(case.name)
