@@ -106,12 +106,10 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
     )
     (chief,) = run.nodes("trainer")
     lines = run.seen.lines(chief, run.whole, {"variables"})
-    creating, connecting = (
-        sum(line.share.value for line in seen) * run.whole.seconds
-        for seen in (lines, run.seen.lines(chief, run.whole, {"connect"}))
-    )
-    # A graph's variables are only described where they are created. They are initialised as the session starts.
-    seconds = creating + connecting * (creating >= limits.GRAPH_VARIABLES_SECONDS)
+    seconds = sum(line.share.value for line in lines) * run.whole.seconds
+    if seconds >= limits.GRAPH_VARIABLES_SECONDS:
+        # A graph's variables are only described where they are created. They are initialised as the session starts.
+        seconds += sum(line.share.value for line in run.seen.lines(chief, run.whole, {"connect"})) * run.whole.seconds
     if run.seen.sees_the_work and seconds < limits.VARIABLES_SECONDS:
         return  # the time went into something else
     on_chief = run.cpus(chief, span) * span.seconds
