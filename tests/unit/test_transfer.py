@@ -17,6 +17,9 @@ from tfrig.common.record import Result
 from tfrig.plan.script import ScriptPlan
 from tfrig.runs.folders import create_run
 from tfrig.runtimes import sending
+from tfrig.runtimes.kubernetes.bridge import Bridge, Plan
+from tfrig.runtimes.kubernetes.kubectl import Kubectl
+from tfrig.runtimes.kubernetes.tunnel import Tunnel
 from tfrig.runtimes.returning import put_back
 from tfrig.runtimes.sending import Shipment
 
@@ -95,6 +98,21 @@ def test_what_cannot_be_read_at_the_end_is_named_and_its_earlier_copy_stays(tmp_
         data = changes(mirror, is_final=True)
     assert unpack(body(data), copy).unread == {"closed": "Permission denied", "secret": "Permission denied"}
     assert tree(copy) == {"closed/a": "old", "plain": "new"}
+
+
+def test_what_the_trainers_pod_cannot_read_is_said(tmp_path, monkeypatch):
+    writer = Writer(answer := io.BytesIO())
+    writer.add_unread("nodes/chief/secret", "Permission denied")
+    writer.close()
+    answer.length = answer.tell()
+    answer.seek(0)
+    said = []
+    monkeypatch.setattr(Tunnel, "ask", lambda *_: answer)
+    monkeypatch.setattr(Bridge, "_say", lambda _, text: said.append(text))
+    plan = Plan(kubectl=Kubectl("here", "lab"), project="my", folder=tmp_path, python=[], python_archive=None)
+    Bridge(plan)._fetch(is_final=True)
+    (text,) = said
+    assert "my-trainer could not read nodes/chief/secret (Permission denied)" in text
 
 
 @pytest.mark.parametrize("name", ["../outside", "link/outside"])

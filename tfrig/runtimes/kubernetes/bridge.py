@@ -23,6 +23,7 @@ from tfrig.common.archive import BLOCK_BYTES, Body, Writer, unpack
 from tfrig.common.errors import TfrigError
 from tfrig.common.folder import RunFolder, replacing
 from tfrig.common.job import Message
+from tfrig.common.phrases import listed
 from tfrig.common.pod import CONTACT_SECONDS, News, Poll
 from tfrig.common.protocol import ChangesRequest
 from tfrig.host.console import PROGRESS_SECONDS
@@ -199,7 +200,7 @@ class Bridge:
 
             threading.Thread(target=report, daemon=True).start()
             try:
-                unpack(body, self._folder.path)
+                unpacked = unpack(body, self._folder.path)
             except OSError as error:
                 if isinstance(error, ConnectionError | TimeoutError):
                     raise
@@ -208,6 +209,8 @@ class Bridge:
             finally:
                 done.set()
             self._last_arrived = True
+            if unread := [f"{name} ({reason})" for name, reason in unpacked.unread.items()]:
+                self._say(f"Some of the run's files could not be fetched: {self._pod} could not read {listed(unread)}.")
 
         self._persist(self._files, fetch)
 
