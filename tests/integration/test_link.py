@@ -97,7 +97,10 @@ def test_a_switch_that_is_removed_is_named_and_the_run_goes_on(own_rig, numbered
     ids=["chief", "workers"],
 )
 def test_a_full_link_is_named_and_loses_no_heartbeat(docker_rig, script, options, role):
-    result = docker_rig.cluster().run(script, link="50mbit", timeout_seconds=45, **options).wait()
+    run = docker_rig.cluster().run(script, link="50mbit", timeout_seconds=45, **options)
+    result = run.wait()
+    origins = json.loads((run.folder / "timeline.json").read_text())["profile"]["origins"]
+    assert any(origin["where"] for origin in origins.values()), "a step that outlasts a trace has its lines too"
     assert not any(kind.endswith("-lost") or kind == "hang" for kind, _ in events(result))
     findings = {finding.code: finding for finding in result.findings}
     assert findings.keys() <= {"exchange-bound", "large-transfer"}

@@ -1,11 +1,14 @@
 """What profiling costs and keeps, however long the run."""
 
 import random
+from concurrent.futures import Future
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pytest
 
-from tfrig.common.profile import OpEvent, OpTime, OpTrace, StackWindow
+from tfrig.common.profile import OpEvent, OpTime, OpTrace, Origin, StackWindow
+from tfrig.common.protocol import Answer
 from tfrig.common.stacks import Frame, Stack
 from tfrig.common.timeline import Timeline
 from tfrig_trainer.record.profile import SAMPLES_KEPT, STACKS_KEPT, ProfileRecorder
@@ -51,3 +54,20 @@ def test_dear_traces_soon_come_as_seldom_as_cheap_ones():
     dear = OpTrace(start=0, seconds=0.4, steps=50, cost_seconds=0.06, ops=[OpTime("add", "AddV2", "CPU:0", 50, 0.1)])
     plans = list(accumulate([[dear]] * 5, tracing.Plan.after, initial=tracing.Plan()))
     assert [plan.pause_seconds for plan in plans[1:]] == pytest.approx([7.5, 7.5, 15, 30, 30])
+
+
+@pytest.mark.parametrize(
+    ("calls", "is_looked_up"),
+    [({"steps": 3, "call_seconds": 0.3}, True), ({}, True), ({"call_seconds": 0.3}, False)],
+    ids=["whole steps", "a step that outlasts the trace", "building a model"],
+)
+def test_the_lines_and_sizes_of_ops_are_looked_up_in_training_alone(calls, is_looked_up):
+    origins, answer, timeline = {"sum": Origin(where="my.py:7", output_bytes=40 << 20)}, Future(), Timeline()
+    answer.set_result(Answer(origins=origins))
+    node = SimpleNamespace(inspect=lambda ops: answer)
+    task = SimpleNamespace(job="worker", index=0, name="worker", runs_script=True, node=node)
+    recorder = SimpleNamespace(now=lambda: 1.0, profile=ProfileRecorder())
+    trace = OpTrace(node="worker", start=0, seconds=0.4, ops=[OpTime("sum", "Sum", "CPU:0", 1, 0.1)], **calls)
+    tracing.Tracer([task], recorder)._record([trace], complete=True)
+    recorder.profile.fill(timeline)
+    assert timeline.profile.origins == (origins if is_looked_up else {})

@@ -102,7 +102,8 @@ class Tracer:
         for trace in traces:
             trace.transfers = [t._replace(target=self._names.get(t.target, t.target)) for t in trace.transfers]
         self._recorder.profile.add_traces(traces)
-        if any(trace.steps for trace in traces):
+        # Eager calls without a step are a model being built. Ops without any call are a step that outlasts the trace.
+        if any(trace.steps for trace in traces) or not any(trace.call_seconds for trace in traces):
             self._look_up(traces)
 
     def _look_up(self, traces: list[OpTrace]) -> None:
