@@ -2,8 +2,13 @@ import json
 
 import pytest
 
+from sick import recorded
+from tfrig.common.errors import TfrigError
+from tfrig.findings.forecast import forecast
+from tfrig.findings.view import View
 from tfrig.studies.bench import contenders as who
 from tfrig.studies.bench import results
+from tfrig.studies.bench.links import forecast_over_measured
 from tfrig.studies.bench.plot import plot
 from tfrig.studies.bench.results import Benchmark, Row, Spread
 
@@ -66,3 +71,23 @@ def test_the_text_gives_each_setting_that_a_contender_ran_with_once(benchmark):
         trial = results.Trial(epochs=2, examples_per_second=9, seconds=3, accuracy=1, settings=settings)
         benchmark.rows[3].add(trial, reached=True)
     assert "mlp, Keras fit: batch 64; batch 128" in benchmark.text().splitlines()
+
+
+def test_a_run_too_short_for_a_forecast_is_made_longer_and_compared_with_one_as_long():
+    runs, long_enough = [], recorded("session_2_mib_each_way")
+
+    def way(epochs, link):
+        runs.append((epochs, link))
+        result, timeline = recorded("session_2_mib_each_way")
+        if epochs < 12:
+            result.train_seconds = 0.5
+        return 500 if link else 2000, (result, timeline)
+
+    (speed,) = forecast(View(*long_enough), (1e9,))
+    assert forecast_over_measured("a script", way) == pytest.approx(4 * speed.ratio)
+    assert runs == [(3, None), (12, None), (12, "1gbit")]
+
+
+def test_a_program_that_gets_no_forecast_at_any_length_is_named_with_the_reason():
+    with pytest.raises(TfrigError, match="a script got no forecast in 48 epochs: one process sends nothing"):
+        forecast_over_measured("a script", lambda epochs, link: (1, recorded("single_op_by_op")))

@@ -11,14 +11,18 @@ from tfrig.findings.forecast import NoForecast, forecast
 from tfrig.findings.view import View
 from tfrig.runs.explain import Explained
 from tfrig.studies.bench import results as names
-from tfrig.studies.bench.contenders import CONTENDERS, MIRRORED, OWN_ASYNC, STOCK
+from tfrig.studies.bench.contenders import CONTENDERS, MIRRORED, OWN_ASYNC, STOCK, Contender
 from tfrig.studies.bench.costs import Figures
 from tfrig.studies.bench.track import SCRIPTS, Track, finish, measured
 from tfrig.studies.study import Study
 
 #: Rates are measured where one connection's window is no limit.
 RATE_LINKS, DELAY_LINKS = ("50mbit", "1gbit,0.5ms", "2gbit"), ("1gbit,0.5ms", "100mbit,10ms", "50mbit,100ms")
-FORECAST_LINK, FORECAST_EPOCHS = "1gbit", 3
+FORECAST_LINK = "1gbit"
+#: Tried in turn, since on a fast machine or with little data a run is too short for a forecast.
+FORECAST_EPOCHS = (3, 12, 48)
+#: Trains for these many epochs over this link. Returns its examples/s, and its run.
+Way = Callable[[float, str | None], tuple[float, Explained]]
 
 
 def shaping(scratch: Scratch) -> Figures:
@@ -40,19 +44,29 @@ def delayed(study: Study, scratch: Scratch) -> Figures:
 def forecasts(study: Study, scratch: Scratch, track: Track) -> Figures:
     """A run's forecast, against the same run over that link. Scripts time themselves."""
 
-    def train(link: str | None) -> tuple[float, Explained]:
-        run = finish(scratch.cluster().train(data=study.mnist, epochs=FORECAST_EPOCHS, local_steps=1, link=link))
+    def train(epochs: float, link: str | None) -> tuple[float, Explained]:
+        run = finish(scratch.cluster().train(data=study.mnist, epochs=epochs, local_steps=1, link=link))
         return run[0].examples_per_second or 0, run
 
-    ways: dict[str, Callable[[str | None], tuple[float, Explained]]] = {OWN_ASYNC: train}
+    def script(peer: Contender, epochs: float, link: str | None) -> tuple[float, Explained]:
+        # A call of many steps would outlast the traces in which steps are counted.
+        return track.rate(replace(peer, steps_per_call=(1,)), epochs, True, link)
+
+    ways: dict[str, Way] = {OWN_ASYNC: train}
     for peer in CONTENDERS:
         if peer.model == "mlp" and peer.name in (STOCK, MIRRORED):
-            # A call of many steps would outlast the traces in which steps are counted.
-            ways[peer.name] = partial(track.rate, replace(peer, steps_per_call=(1,)), FORECAST_EPOCHS, True)
+            ways[peer.name] = partial(script, peer)
     for name, way in ways.items():
-        (free, run), (shaped, _) = way(None), way(FORECAST_LINK)
+        yield names.FORECAST.format(name), forecast_over_measured(name, way)
+
+
+def forecast_over_measured(name: str, way: Way) -> float:
+    for epochs in FORECAST_EPOCHS:
+        free, run = way(epochs, None)
         try:
             (speed,) = forecast(View(*run), (parse_link(FORECAST_LINK).bits_per_second,))
         except NoForecast as reason:
-            raise TfrigError(f"{name} got no forecast: {reason}. See run {run[0].id}.") from None
-        yield names.FORECAST.format(name), speed.ratio * free / shaped
+            problem = f"{name} got no forecast in {epochs} epochs: {reason}. See run {run[0].id}."
+        else:
+            return speed.ratio * free / way(epochs, FORECAST_LINK)[0]
+    raise TfrigError(problem)
