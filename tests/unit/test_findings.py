@@ -113,6 +113,17 @@ def test_troughs_that_are_longer_than_their_period_are_no_waves():
             assert all(int(share) < 100 for share in re.findall(r"(\d+)% of the time", finding.evidence))
 
 
+@pytest.mark.parametrize(
+    ("queued_in_trough", "codes"), [(0.9, []), (0.1, ["serial-phase"])], ids=["ready to run", "paused"]
+)
+def test_waves_that_other_programs_cause_are_no_serial_phase(queued_in_trough, codes):
+    nodes = all_workers(
+        cpu_seconds=lambda t: 0.1 + 0.4 * (t % 5 < 3),
+        queued_seconds=lambda t: 0.5 * (t % 5 < 3) + queued_in_trough * (t % 5 >= 3),
+    )
+    assert [code for code, _ in found(made_up(nodes))] == codes
+
+
 def test_work_on_one_worker_is_not_distributed_and_the_others_are_idle():
     run = made_up({"worker-1": IDLE, "worker-3": IDLE}, on="workers")
     assert found(run) == [("not-distributed", "worker-2"), ("idle-worker", "worker-1"), ("idle-worker", "worker-3")]

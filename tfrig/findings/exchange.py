@@ -13,11 +13,7 @@ from tfrig.host.text import format_bytes
 
 def _worker_load(run: View) -> float:
     """How much the busiest worker ran or was ready to run."""
-    loads = []
-    for name in run.workers:
-        queued = run.rate(name, "queued_seconds", run.work)
-        loads.append(run.load(name, run.work) + (queued if queued > 0 else 0))
-    return max(loads, default=math.nan)
+    return max((run.demand(name, run.work) for name in run.workers), default=math.nan)
 
 
 def _fewer_exchanges(run: View) -> str:

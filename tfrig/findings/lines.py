@@ -97,7 +97,7 @@ def _traced_input(run: View) -> Iterator[Suspect]:
 
 
 def _is_full(run: View, name: str) -> bool:
-    return run.load(name, run.training) + max(0, run.rate(name, "queued_seconds", run.training)) >= limits.SATURATED
+    return run.demand(name, run.training) >= limits.SATURATED
 
 
 def _pipeline_ops(run: View, name: str) -> Counter[str]:

@@ -37,6 +37,8 @@ def find_saw_tooth(run: View, span: Span) -> SawTooth | None:
     edges = edges[1:] if low[0] else edges  # a trough that the span cuts has no known length
     troughs = [Span(float(times[a]), float(times[b])) for a, b in zip(edges[::2], edges[1::2], strict=False)]
     troughs = [trough for trough in troughs if trough.seconds >= limits.MIN_TROUGH_SECONDS - step / 2]
+    # Where every node was ready to run, other programs had the CPUs, and the run itself did not pause.
+    troughs = [t for t in troughs if not all(run.demand(name, t) >= limits.SATURATED for name in run.computers)]
     if len(troughs) < limits.MIN_TROUGHS:
         return None
     spacing = np.diff([trough.start for trough in troughs])

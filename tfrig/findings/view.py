@@ -164,5 +164,10 @@ class View:
         """CPU use as a share of the allowance."""
         return self.cpus(name, span) / self.mean(name, "allowed_cpus", span)
 
+    def demand(self, name: str, span: Span) -> float:
+        """How much a node ran or was ready to run: its load, and its wait for a CPU where that was measured."""
+        queued = self.rate(name, "queued_seconds", span)
+        return self.load(name, span) + (queued if queued > 0 else 0)
+
     def traffic(self, name: str, span: Span) -> float:
         return self.rate(name, "rx_bytes", span) + self.rate(name, "tx_bytes", span)
