@@ -11,6 +11,7 @@ from tfrig.studies.bench.rounds import run_benchmark
 
 
 @pytest.mark.long
+@pytest.mark.measures_load  # its 16 workers would starve any other test
 def test_every_contender_and_cost_gets_a_figure(needs_docker, own_rig, monkeypatch):
     monkeypatch.setenv("TFRIG_DATA", str(sample_file()))
     own_rig.folder.chmod(0o755)

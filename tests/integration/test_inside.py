@@ -78,6 +78,7 @@ def test_a_hang_is_said_while_the_run_goes_on_and_stacks_and_a_shell_show_each_n
     assert "No run is going on" in rig.tfrig("stacks", status=1).stderr
 
 
+@pytest.mark.measures_load  # both copies must reach their line before the timeout
 def test_no_profile_leaves_no_samples_and_a_timeout_still_says_where_each_copy_was(quick_rig, tmp_path):
     (script := tmp_path / "my.py").write_text(TWO_PLACES)
     done = quick_rig.tfrig("run", "--no-profile", "--on", "workers", "--workers", 2, "--timeout", 4, script, status=1)

@@ -88,6 +88,7 @@ def test_a_switch_that_is_removed_is_named_and_the_run_goes_on(own_rig, numbered
 
 
 @pytest.mark.long
+@pytest.mark.measures_load  # the script must start, and then fill the link, before its timeout
 @pytest.mark.parametrize(
     ("script", "options", "role"),
     [

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.long
 RUNS = 20
 #: Enough that a run outlasts its fault, even where one worker goes on meanwhile. A new worker takes the longest.
 EPOCHS, EPOCHS_TO_GROW = 45, 70
-#: A run of 15 s has taken ten minutes beside the 16 workers of the benchmark's test.
+#: A run of 15 s can take ten minutes on a machine that other clusters overload.
 HANG_SECONDS = 1800
 FAULTS = ["kill", "pause", "disconnect", "kill ps", "grow", "shrink"]
 #: Each kind of fault with each other, and with itself. Of two resizes, only the later would count.
