@@ -1,9 +1,12 @@
 import pytest
 
+from made_up import WORKERS, made_up
 from tfrig.api.balance import assert_balanced, busy_workers
+from tfrig.common.folder import RunFolder
 from tfrig.common.job import Live
 from tfrig.common.record import Finding, NodeResult, Result
 from tfrig.common.timeline import Sample
+from tfrig.runs.explain import explain
 
 BOTH = ["worker-1", "worker-2"]
 
@@ -61,3 +64,71 @@ def test_starting_their_servers_is_no_even_spread_where_the_chief_did_the_work()
     run.findings = [Finding(code="not-distributed", node="trainer", evidence="", advice="")]
     with pytest.raises(AssertionError, match="not distributed"):
         assert_balanced(run)
+
+
+def saved(folder, *uses, seconds=600):
+    """A saved script whose workers use these CPUs over time, and have a health check every 5 s."""
+    nodes = {
+        name: {"cpu_seconds": lambda t, use=use: use(t) + 0.005 + 0.6 * (t % 5 < 0.2)}
+        for name, use in zip(WORKERS, uses, strict=True)
+    }
+    run, timeline = made_up(nodes, seconds=seconds, on="chief")
+    for node in run.nodes:
+        node.cpu_seconds = timeline.samples[node.name][-1].cpu_seconds
+    (folder / "timeline.json").write_text(timeline.model_dump_json(warnings=False))  # its bytes are floats
+    return explain(RunFolder(folder), run)[0]
+
+
+def working(start, end=600, cpus=1.0, bursts=False):
+    return lambda t: cpus * (t > start) * (t <= end) * ((t % 4 < 2) if bursts else 1)
+
+
+IDLE = working(600)
+
+
+@pytest.mark.parametrize("use", [working(580), working(570, cpus=0.12), working(540, bursts=True)])
+def test_even_work_after_a_long_start_is_balanced(tmp_path, use):
+    assert_balanced(saved(tmp_path, use, use, use))
+
+
+def test_a_short_set_up_does_not_end_the_long_start(tmp_path):
+    def then(work):
+        return lambda t: working(0, 4)(t) + work(t)
+
+    assert_balanced(saved(tmp_path, *[then(working(570, cpus=0.15))] * 3))
+    with pytest.raises(AssertionError, match="worker-1 did 9"):
+        assert_balanced(saved(tmp_path, then(working(500, bursts=True)), then(IDLE), then(IDLE)))
+
+
+def test_work_cpus_begin_with_the_first_busy_stretch(tmp_path):
+    run = saved(tmp_path, working(540), working(570), IDLE)
+    # 0.4 s of work and a health check make a window of 5 s busy, so the first begins 64.6 s before the end.
+    expected = [0.029 + seconds / 64.6 for seconds in (60, 30, 0)]
+    assert [node.work_cpus for node in run.nodes if node.role == "worker"] == pytest.approx(expected, abs=0.01)
+
+
+def test_a_long_start_does_not_hide_uneven_work(tmp_path):
+    with pytest.raises(AssertionError, match=r"worker-3 did 2%.*leave out the time before"):
+        assert_balanced(saved(tmp_path, working(580), working(580), IDLE))
+
+
+@pytest.mark.parametrize(
+    "uses",
+    [
+        [IDLE] * 3,
+        [working(0, 4)] * 3,
+        [lambda t: working(0, 4)(t) + working(4, cpus=0.08)(t), working(0, 4), working(0, 4)],
+        [working(598, 599.2)] * 3,
+        [working(570, 574)] * 3,
+        [working(592)] * 3,
+    ],
+    ids=["health checks", "start-up", "start-up, then a trickle on one", "connecting", "evaluating", "a late import"],
+)
+def test_what_every_worker_does_anyway_is_no_even_spread(tmp_path, uses):
+    with pytest.raises(AssertionError, match="not distributed"):
+        assert_balanced(saved(tmp_path, *uses))
+
+
+@pytest.mark.parametrize(("use", "seconds"), [(IDLE, 600), (working(0), 19)])
+def test_without_a_busy_stretch_there_are_no_work_cpus(tmp_path, use, seconds):
+    assert {node.work_cpus for node in saved(tmp_path, use, use, use, seconds=seconds).nodes} == {None}

@@ -13,7 +13,8 @@ IMPORT_GROWTH_BYTES = 3 << 20
 def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
     """Raise AssertionError unless each worker's work is within ``tolerance`` of an even share.
 
-    Work is examples for a training run, and CPU seconds for a script. The message has the table of nodes.
+    Work is examples for a training run, and CPU seconds for a script, without its idle start where that hides the
+    work. The message has the table of nodes.
     """
     __tracebackhide__ = True
     work = work_by_worker(result)
@@ -22,6 +23,11 @@ def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
         raise AssertionError(f"No work was measured on any worker.\n{node_table(result)}")
     # Idle nodes use a little CPU, and all about the same, which is no even spread of work.
     idle = not result.examples and total < BUSY_CPUS * len(work) * (result.train_seconds or 0)
+    note = ""
+    if idle:  # on average, but they may have worked after a long start
+        work = {node.name: node.work_cpus for node in result.nodes if node.name in work}
+        total = sum(amount or 0 for amount in work.values())
+        idle, note = total < BUSY_CPUS * len(work), " These shares leave out the time before steady work began."
     # In a short run on a slow machine, starting their servers alone comes to more. The findings tell that apart.
     chiefs = [node.name for node in result.nodes if node.role == "trainer"]
     if idle or any(finding.code == "not-distributed" and finding.node in chiefs for finding in result.findings):
@@ -29,7 +35,9 @@ def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
     even = 1 / len(work)
     shares = {name: (amount or 0) / total for name, amount in work.items()}
     if uneven := [f"{name} did {share:.0%}" for name, share in shares.items() if abs(share / even - 1) > tolerance]:
-        raise AssertionError(f"The load was uneven: {', '.join(uneven)}, not about {even:.0%}.\n{node_table(result)}")
+        raise AssertionError(
+            f"The load was uneven: {', '.join(uneven)}, not about {even:.0%}.{note}\n{node_table(result)}"
+        )
 
 
 def busy_workers(live: Live) -> list[str]:

@@ -10,6 +10,9 @@ MIN_COST_SHARE = 0.15
 IDLE_NODE_CPUS = 0.03
 #: A node is at work above this many CPUs.
 BUSY_CPUS = 0.1
+#: Work is steady when a node averages that in this many windows in a row. A health check is too little for one
+#: window, and connecting or an import too short for all of them.
+BUSY_WINDOWS, BUSY_WINDOW_SECONDS = 4, 5.0
 #: A node's first CPU time in a run goes into starting its server, which takes 0.15 s on a slow machine.
 SERVER_START_CPU_SECONDS = 0.4
 #: A script is allowed this long to import TensorFlow, which is busy, serial and grows memory in any script.

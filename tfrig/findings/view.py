@@ -140,6 +140,21 @@ class View:
             starts += times[busy & (later - now[0] > limits.SERVER_START_CPU_SECONDS)][:1].tolist()
         return sorted(starts)
 
+    @cached_property
+    def after_idle_start(self) -> Span | None:
+        """The run, with all its faults and restarts, from when the first worker began steady work, if one did."""
+        start = self.result.setup_seconds or 0.0
+        end = start + (self.result.train_seconds or 0.0)
+        lags = np.arange(limits.BUSY_WINDOWS + 1) * limits.BUSY_WINDOW_SECONDS
+        if end - start < lags[-1]:
+            return None
+        times = Span(start, end - lags[-1]).steps()
+        starts = []
+        for name in self.nodes("worker"):
+            used = np.diff([self.at(name, "cpu_seconds", times + lag) for lag in lags], axis=0)
+            starts += times[(used >= limits.BUSY_CPUS * limits.BUSY_WINDOW_SECONDS).all(axis=0)][:1].tolist()
+        return Span(min(starts), end) if starts else None
+
     def at(self, name: str, field: str, times: Floats) -> Floats:
         """A reading at these times. What was not measured is NaN, for which every comparison is false."""
         if name in self._tables:

@@ -1,6 +1,7 @@
 """From a run's saved measurements to its findings and its report. No cluster is needed."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from tfrig.common.folder import RunFolder, replacing
 from tfrig.common.record import Result
 from tfrig.common.timeline import Timeline
 from tfrig.findings import find
+from tfrig.findings.view import View
 from tfrig.report import render_report
 from tfrig.report.trace import chrome_trace
 from tfrig.runs.folders import read_document
@@ -20,6 +22,10 @@ def explain(folder: RunFolder, result: Result | None = None) -> Explained:
     # A trainer that was killed in its first seconds leaves no timeline.
     timeline = read_document(folder.timeline, Timeline) if folder.timeline.exists() else Timeline()
     result.findings = find(result, timeline)
+    run = View(result, timeline)
+    for node in result.nodes:
+        cpus = run.cpus(node.name, run.after_idle_start) if run.after_idle_start else math.nan
+        node.work_cpus = round(cpus, 3) if math.isfinite(cpus) else None
     return result, timeline
 
 
