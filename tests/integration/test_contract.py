@@ -125,6 +125,7 @@ def test_a_run_that_is_cut_off_saves_and_leaves_no_trainer_going(anywhere, numbe
 
 
 @pytest.mark.long
+@pytest.mark.measures_load  # the killed worker must be back in time to do its share of 25 s
 def test_the_pytest_fixture_runs_a_users_test(anywhere):
     test = [sys.executable, "-m", "pytest", "-q", "-c", os.devnull, REPOSITORY / "examples" / "own_tests"]
     done = subprocess.run([*test, "-p", "no:cacheprovider"], capture_output=True, text=True, timeout=600)
