@@ -66,13 +66,13 @@ def test_starting_their_servers_is_no_even_spread_where_the_chief_did_the_work()
         assert_balanced(run)
 
 
-def saved(folder, *uses, seconds=600):
+def saved(folder, *uses, seconds=600, on="chief"):
     """A saved script whose workers use these CPUs over time, and have a health check every 5 s."""
     nodes = {
         name: {"cpu_seconds": lambda t, use=use: use(t) + 0.005 + 0.6 * (t % 5 < 0.2)}
         for name, use in zip(WORKERS, uses, strict=True)
     }
-    run, timeline = made_up(nodes, seconds=seconds, on="chief")
+    run, timeline = made_up(nodes, seconds=seconds, on=on)
     for node in run.nodes:
         node.cpu_seconds = timeline.samples[node.name][-1].cpu_seconds
     (folder / "timeline.json").write_text(timeline.model_dump_json(warnings=False))  # its bytes are floats
@@ -86,8 +86,8 @@ def working(start, end=600, cpus=1.0, bursts=False):
 IDLE = working(600)
 
 
-@pytest.mark.parametrize("use", [working(580), working(570, cpus=0.12), working(540, bursts=True)])
-def test_even_work_after_a_long_start_is_balanced(tmp_path, use):
+@pytest.mark.parametrize("use", [working(580), working(30, 55), working(570, cpus=0.12), working(540, bursts=True)])
+def test_even_work_is_balanced_however_long_the_start_or_the_end(tmp_path, use):
     assert_balanced(saved(tmp_path, use, use, use))
 
 
@@ -96,19 +96,35 @@ def test_a_short_set_up_does_not_end_the_long_start(tmp_path):
         return lambda t: working(0, 4)(t) + work(t)
 
     assert_balanced(saved(tmp_path, *[then(working(570, cpus=0.15))] * 3))
-    with pytest.raises(AssertionError, match="worker-1 did 9"):
+    with pytest.raises(AssertionError, match="worker-1 did 100%"):
         assert_balanced(saved(tmp_path, then(working(500, bursts=True)), then(IDLE), then(IDLE)))
+    with pytest.raises(AssertionError, match="worker-1 did 86%"):
+        assert_balanced(saved(tmp_path, then(working(4, cpus=0.08)), then(IDLE), then(IDLE)))
 
 
-def test_work_cpus_begin_with_the_first_busy_stretch(tmp_path):
-    run = saved(tmp_path, working(540), working(570), IDLE)
-    # 0.4 s of work and a health check make a window of 5 s busy, so the first begins 64.6 s before the end.
-    expected = [0.029 + seconds / 64.6 for seconds in (60, 30, 0)]
+def test_work_cpus_are_from_the_first_steady_work_to_the_last(tmp_path):
+    run = saved(tmp_path, working(240, 300), working(270, 300), IDLE)
+    # 0.4 s of work and a health check make a window of 5 s busy, so the span has 4.6 s more at each end.
+    expected = [0.029 + seconds / 69.2 for seconds in (60, 30, 0)]
     assert [node.work_cpus for node in run.nodes if node.role == "worker"] == pytest.approx(expected, abs=0.01)
 
 
+def test_starved_workers_of_which_one_was_away_are_balanced(tmp_path):
+    stayed = working(33, 60, cpus=0.14)
+
+    def away(t):
+        return stayed(t) * ((t < 38) | (t > 50))
+
+    assert_balanced(saved(tmp_path, stayed, stayed, away, seconds=75), tolerance=0.6)
+
+
+def test_a_slow_import_on_the_workers_is_no_work(tmp_path):
+    with pytest.raises(AssertionError, match="not distributed"):
+        assert_balanced(saved(tmp_path, *[working(0, 30, cpus=0.2)] * 3, on="workers"))
+
+
 def test_a_long_start_does_not_hide_uneven_work(tmp_path):
-    with pytest.raises(AssertionError, match=r"worker-3 did 2%.*leave out the time before"):
+    with pytest.raises(AssertionError, match=r"worker-3 did 0%.*leave out the time before"):
         assert_balanced(saved(tmp_path, working(580), working(580), IDLE))
 
 
@@ -117,12 +133,11 @@ def test_a_long_start_does_not_hide_uneven_work(tmp_path):
     [
         [IDLE] * 3,
         [working(0, 4)] * 3,
-        [lambda t: working(0, 4)(t) + working(4, cpus=0.08)(t), working(0, 4), working(0, 4)],
         [working(598, 599.2)] * 3,
         [working(570, 574)] * 3,
         [working(592)] * 3,
     ],
-    ids=["health checks", "start-up", "start-up, then a trickle on one", "connecting", "evaluating", "a late import"],
+    ids=["health checks", "start-up", "connecting", "evaluating", "a late import"],
 )
 def test_what_every_worker_does_anyway_is_no_even_spread(tmp_path, uses):
     with pytest.raises(AssertionError, match="not distributed"):

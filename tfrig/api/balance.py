@@ -3,7 +3,7 @@
 from tfrig.common.job import Live
 from tfrig.common.record import Result
 from tfrig.common.timeline import cpu_use
-from tfrig.findings.thresholds import BUSY_CPUS, IMPORT_SECONDS
+from tfrig.findings.thresholds import BUSY_CPUS, IDLE_NODE_CPUS, IMPORT_SECONDS
 from tfrig.report.summary import node_table, work_by_worker
 
 #: Importing TensorFlow keeps a worker busy too, and shows in its memory growing by more than this in a second.
@@ -13,8 +13,8 @@ IMPORT_GROWTH_BYTES = 3 << 20
 def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
     """Raise AssertionError unless each worker's work is within ``tolerance`` of an even share.
 
-    Work is examples for a training run, and CPU seconds for a script, without its idle start where that hides the
-    work. The message has the table of nodes.
+    Work is examples for a training run, and CPU seconds for a script, without an idle start and end where those
+    hide the work. The message has the table of nodes.
     """
     __tracebackhide__ = True
     work = work_by_worker(result)
@@ -24,10 +24,12 @@ def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
     # Idle nodes use a little CPU, and all about the same, which is no even spread of work.
     idle = not result.examples and total < BUSY_CPUS * len(work) * (result.train_seconds or 0)
     note = ""
-    if idle:  # on average, but they may have worked after a long start
-        work = {node.name: node.work_cpus for node in result.nodes if node.name in work}
+    # They may have worked while a slow chief spent most of the run on starting and ending. Where they run the script
+    # themselves, a slow import would pass for such work.
+    if idle and result.config.get("on") == "chief":
+        work = {node.name: max(0, (node.work_cpus or 0) - IDLE_NODE_CPUS) for node in result.nodes if node.name in work}
         total = sum(amount or 0 for amount in work.values())
-        idle, note = total < BUSY_CPUS * len(work), " These shares leave out the time before steady work began."
+        idle, note = not total, " These shares leave out the time before and after steady work."
     # In a short run on a slow machine, starting their servers alone comes to more. The findings tell that apart.
     chiefs = [node.name for node in result.nodes if node.role == "trainer"]
     if idle or any(finding.code == "not-distributed" and finding.node in chiefs for finding in result.findings):

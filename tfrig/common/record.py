@@ -16,7 +16,7 @@ class NodeResult(BaseModel):
     role: Role
     cpus: list[int] | None = None
     cpu_seconds: float | None = None
-    work_cpus: float | None = None  # its mean use from when the first worker began steady work
+    work_cpus: float | None = None  # its mean use from the workers' first steady work to their last
     examples: int | None = None
     variable_bytes: int | None = None
     rx_bytes: int | None = None

@@ -141,19 +141,19 @@ class View:
         return sorted(starts)
 
     @cached_property
-    def after_idle_start(self) -> Span | None:
-        """The run, with all its faults and restarts, from when the first worker began steady work, if one did."""
+    def steady_work(self) -> Span | None:
+        """From the first steady work of any worker to the last, across faults and restarts. None without any."""
         start = self.result.setup_seconds or 0.0
         end = start + (self.result.train_seconds or 0.0)
         lags = np.arange(limits.BUSY_WINDOWS + 1) * limits.BUSY_WINDOW_SECONDS
         if end - start < lags[-1]:
             return None
         times = Span(start, end - lags[-1]).steps()
-        starts = []
+        starts: list[float] = []
         for name in self.nodes("worker"):
             used = np.diff([self.at(name, "cpu_seconds", times + lag) for lag in lags], axis=0)
-            starts += times[(used >= limits.BUSY_CPUS * limits.BUSY_WINDOW_SECONDS).all(axis=0)][:1].tolist()
-        return Span(min(starts), end) if starts else None
+            starts += times[(used >= limits.BUSY_CPUS * limits.BUSY_WINDOW_SECONDS).all(axis=0)].tolist()
+        return Span(min(starts), max(starts) + float(lags[-1])) if starts else None
 
     def at(self, name: str, field: str, times: Floats) -> Floats:
         """A reading at these times. What was not measured is NaN, for which every comparison is false."""

@@ -24,7 +24,7 @@ def explain(folder: RunFolder, result: Result | None = None) -> Explained:
     result.findings = find(result, timeline)
     run = View(result, timeline)
     for node in result.nodes:
-        cpus = run.cpus(node.name, run.after_idle_start) if run.after_idle_start else math.nan
+        cpus = run.cpus(node.name, run.steady_work) if run.steady_work else math.nan
         node.work_cpus = round(cpus, 3) if math.isfinite(cpus) else None
     return result, timeline
 
