@@ -124,6 +124,14 @@ def test_waves_that_other_programs_cause_are_no_serial_phase(queued_in_trough, c
     assert [code for code, _ in found(made_up(nodes))] == codes
 
 
+@pytest.mark.parametrize(
+    "queued", [lambda t: 0.4 + 0 * t, lambda t: 15.0 * (abs(t % 5 - 3.2) < 0.09)], ids=["a little", "at its start"]
+)
+def test_one_thread_on_two_cpus_is_a_serial_phase_although_it_queues(queued):
+    nodes = all_workers(allowed_cpus=2, cpu_seconds=lambda t: 1.0 + (t % 5 < 3), queued_seconds=queued)
+    assert [code for code, _ in found(made_up(nodes))] == ["serial-phase"]
+
+
 def test_work_on_one_worker_is_not_distributed_and_the_others_are_idle():
     run = made_up({"worker-1": IDLE, "worker-3": IDLE}, on="workers")
     assert found(run) == [("not-distributed", "worker-2"), ("idle-worker", "worker-1"), ("idle-worker", "worker-3")]

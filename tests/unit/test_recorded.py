@@ -71,6 +71,11 @@ def test_a_graphs_many_variables_are_a_slow_start_although_most_of_the_time_goes
     assert "slow-start" not in {finding.code for finding in find(result, timeline)}
 
 
+def test_short_dips_and_threads_that_queue_do_not_hide_a_serial_phase():
+    found = find(*recorded("lab_utilization"))
+    assert [(finding.code, finding.where) for finding in found] == [("serial-phase", "train.py:47")]
+
+
 @each_case
 def test_no_rule_reads_a_scripts_wording(case):
     result, timeline = recorded(case.name)

@@ -21,6 +21,14 @@ class SawTooth(NamedTuple):
     peak_cpus: float
 
 
+def _is_held_back(run: View, name: str, span: Span) -> bool:
+    """Whether a node wanted all its CPUs for most of a span. A mean would count the threads that queue at its ends."""
+    times = span.steps()
+    wanted = run.at(name, "cpu_seconds", times) + np.nan_to_num(run.at(name, "queued_seconds", times))
+    cpus = np.median(np.diff(wanted) / np.diff(times))
+    return bool(cpus >= limits.SATURATED * run.mean(name, "allowed_cpus", span))
+
+
 def find_saw_tooth(run: View, span: Span) -> SawTooth | None:
     if span.seconds < limits.MIN_SECONDS or not run.computers:
         return None
@@ -38,7 +46,7 @@ def find_saw_tooth(run: View, span: Span) -> SawTooth | None:
     troughs = [Span(float(times[a]), float(times[b])) for a, b in zip(edges[::2], edges[1::2], strict=False)]
     troughs = [trough for trough in troughs if trough.seconds >= limits.MIN_TROUGH_SECONDS - step / 2]
     # Where every node was ready to run, other programs had the CPUs, and the run itself did not pause.
-    troughs = [t for t in troughs if not all(run.demand(name, t) >= limits.SATURATED for name in run.computers)]
+    troughs = [t for t in troughs if not all(_is_held_back(run, name, t) for name in run.computers)]
     if len(troughs) < limits.MIN_TROUGHS:
         return None
     spacing = np.diff([trough.start for trough in troughs])
