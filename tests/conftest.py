@@ -40,8 +40,8 @@ def pytest_collection_modifyitems(items):
             return 4, "load"
         if item.get_closest_marker("kubernetes"):  # a test cluster may have room for only two workers
             return 2, "kubernetes"
-        if item.path.stem == "test_soak":  # it takes as long as all the others that share a cluster
-            return 0, "soak"
+        if item.path.stem == "test_soak":  # each of its tests takes about as long as all that share a cluster
+            return 0, item.originalname
         if "shared_rig" in item.fixturenames:
             return 0, "one cluster"
         if item.path.stem in USE_TENSORFLOW:
