@@ -123,6 +123,15 @@ def test_a_slow_import_on_the_workers_is_no_work(tmp_path):
         assert_balanced(saved(tmp_path, *[working(0, 30, cpus=0.2)] * 3, on="workers"))
 
 
+@pytest.mark.parametrize(
+    ("bursts", "seconds", "share"), [(lambda t: (t > 90) * (t % 60 < 10), 600, 70), (working(90, 98), 150, 49)]
+)
+def test_even_steady_work_does_not_hide_one_workers_bursts(tmp_path, bursts, seconds, share):
+    steady = working(30, 55, cpus=0.15)
+    with pytest.raises(AssertionError, match=f"worker-1 did {share}%"):
+        assert_balanced(saved(tmp_path, lambda t: steady(t) + bursts(t), steady, steady, seconds=seconds))
+
+
 def test_a_long_start_does_not_hide_uneven_work(tmp_path):
     with pytest.raises(AssertionError, match=r"worker-3 did 0%.*leave out the time before"):
         assert_balanced(saved(tmp_path, working(580), working(580), IDLE))

@@ -13,8 +13,8 @@ IMPORT_GROWTH_BYTES = 3 << 20
 def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
     """Raise AssertionError unless each worker's work is within ``tolerance`` of an even share.
 
-    Work is examples for a training run, and CPU seconds for a script, without an idle start and end where those
-    hide the work. The message has the table of nodes.
+    Work is examples for a training run, and CPU seconds for a script. Where an idle start and end hide the work,
+    the time between them must be even too. The message has the table of nodes.
     """
     __tracebackhide__ = True
     work = work_by_worker(result)
@@ -23,23 +23,26 @@ def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
         raise AssertionError(f"No work was measured on any worker.\n{node_table(result)}")
     # Idle nodes use a little CPU, and all about the same, which is no even spread of work.
     idle = not result.examples and total < BUSY_CPUS * len(work) * (result.train_seconds or 0)
-    note = ""
+    measures = [(work, "")]
     # They may have worked while a slow chief spent most of the run on starting and ending. Where they run the script
     # themselves, a slow import would pass for such work.
     if idle and result.config.get("on") == "chief":
         work = {node.name: max(0, (node.work_cpus or 0) - IDLE_NODE_CPUS) for node in result.nodes if node.name in work}
-        total = sum(amount or 0 for amount in work.values())
-        idle, note = not total, " These shares leave out the time before and after steady work."
+        idle = not any(work.values())
+        # The whole run's CPU seconds still count, since only they hold the bursts before and after.
+        measures.insert(0, (work, " These shares leave out the time before and after steady work."))
     # In a short run on a slow machine, starting their servers alone comes to more. The findings tell that apart.
     chiefs = [node.name for node in result.nodes if node.role == "trainer"]
     if idle or any(finding.code == "not-distributed" and finding.node in chiefs for finding in result.findings):
         raise AssertionError(f"The workers did next to nothing: the work was not distributed.\n{node_table(result)}")
     even = 1 / len(work)
-    shares = {name: (amount or 0) / total for name, amount in work.items()}
-    if uneven := [f"{name} did {share:.0%}" for name, share in shares.items() if abs(share / even - 1) > tolerance]:
-        raise AssertionError(
-            f"The load was uneven: {', '.join(uneven)}, not about {even:.0%}.{note}\n{node_table(result)}"
-        )
+    for amounts, note in measures:
+        total = sum(amount or 0 for amount in amounts.values())
+        shares = {name: (amount or 0) / total for name, amount in amounts.items()}
+        if uneven := [f"{name} did {part:.0%}" for name, part in shares.items() if abs(part / even - 1) > tolerance]:
+            raise AssertionError(
+                f"The load was uneven: {', '.join(uneven)}, not about {even:.0%}.{note}\n{node_table(result)}"
+            )
 
 
 def busy_workers(live: Live) -> list[str]:
