@@ -132,6 +132,17 @@ def test_one_thread_on_two_cpus_is_a_serial_phase_although_it_queues(queued):
     assert [code for code, _ in found(made_up(nodes))] == ["serial-phase"]
 
 
+@pytest.mark.parametrize(("threads", "allowed"), [(1, 2), (1, 16), (1.5, 2), (4, 16)])
+@pytest.mark.parametrize(("queued", "codes"), [(0.9, []), (0, ["serial-phase"])], ids=["ready to run", "paused"])
+def test_other_programs_can_hold_back_a_node_that_does_not_fill_its_cpus(threads, allowed, queued, codes):
+    nodes = all_workers(
+        allowed_cpus=allowed,
+        cpu_seconds=lambda t: threads * (0.1 + 0.9 * (t % 5 < 3)),
+        queued_seconds=lambda t: threads * queued * (t % 5 >= 3),
+    )
+    assert [code for code, _ in found(made_up(nodes))] == codes
+
+
 def test_work_on_one_worker_is_not_distributed_and_the_others_are_idle():
     run = made_up({"worker-1": IDLE, "worker-3": IDLE}, on="workers")
     assert found(run) == [("not-distributed", "worker-2"), ("idle-worker", "worker-1"), ("idle-worker", "worker-3")]
