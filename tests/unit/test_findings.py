@@ -143,6 +143,15 @@ def test_other_programs_can_hold_back_a_node_that_does_not_fill_its_cpus(threads
     assert [code for code, _ in found(made_up(nodes))] == codes
 
 
+@pytest.mark.parametrize("allowed", [1, 4, 16])
+@pytest.mark.parametrize(("queued", "codes"), [(0.15, ["exchange-bound"]), (0.5, [])], ids=["waiting", "ready to run"])
+def test_the_wait_for_cpus_is_judged_against_a_workers_allowance(allowed, queued, codes):
+    nodes = all_workers(
+        allowed_cpus=allowed, cpu_seconds=0.4 * allowed, queued_seconds=queued * allowed, rx_bytes=50 * MIB
+    )
+    assert [code for code, _ in found(made_up(nodes, on="chief"))] == codes
+
+
 def test_work_on_one_worker_is_not_distributed_and_the_others_are_idle():
     run = made_up({"worker-1": IDLE, "worker-3": IDLE}, on="workers")
     assert found(run) == [("not-distributed", "worker-2"), ("idle-worker", "worker-1"), ("idle-worker", "worker-3")]

@@ -27,7 +27,7 @@ IDLE_RATIO = 0.15
 SLOW_RATIO = 0.6
 #: A quota or a queue for the CPU is the cause when it held a node back for this much of the time.
 HELD_SHARE = 0.25
-#: A node that uses this much of its allowance has no more to give. Samples are too coarse to ask for 1.
+#: This much of a node's allowance, or of its usual use, counts as all of it. Samples are too coarse to ask for 1.
 SATURATED = 0.8
 #: Workers that use less of their allowance than this are mostly waiting.
 WAITING = 0.6

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfrig.findings import thresholds as limits
 from tfrig.findings.evidence import STEPPING
-from tfrig.findings.span import Floats, Span
+from tfrig.findings.span import Span
 from tfrig.findings.view import Suspect, View, suspect
 from tfrig.host.text import format_bytes
 
@@ -21,18 +21,12 @@ class SawTooth(NamedTuple):
     peak_cpus: float
 
 
-def _wanted_cpus(run: View, name: str, times: Floats) -> Floats:
-    """The CPUs that a node used or waited for, from each of these times to the next."""
-    wanted = run.at(name, "cpu_seconds", times) + np.nan_to_num(run.at(name, "queued_seconds", times))
-    return np.diff(wanted) / np.diff(times)
-
-
 def _is_held_back(run: View, name: str, trough: Span, usual_cpus: float) -> bool:
     """Whether a node wanted its usual CPUs, or all that it may use, for most of a trough.
 
     A mean would count the threads that queue at the trough's ends.
     """
-    cpus = np.median(_wanted_cpus(run, name, trough.steps()))
+    cpus = np.median(run.wanted_cpus(name, trough.steps()))
     return bool(cpus >= limits.SATURATED * min(usual_cpus, run.mean(name, "allowed_cpus", trough)))
 
 
@@ -53,7 +47,7 @@ def find_saw_tooth(run: View, span: Span) -> SawTooth | None:
     troughs = [Span(float(times[a]), float(times[b])) for a, b in zip(edges[::2], edges[1::2], strict=False)]
     troughs = [trough for trough in troughs if trough.seconds >= limits.MIN_TROUGH_SECONDS - step / 2]
     # Where every node was ready to run, other programs had the CPUs, and the run itself did not pause.
-    usual = {name: float(np.median(_wanted_cpus(run, name, span.steps())[1:][~low])) for name in run.computers}
+    usual = {name: float(np.median(run.wanted_cpus(name, times)[~low[:-1]])) for name in run.computers}
     troughs = [t for t in troughs if not all(_is_held_back(run, name, t, cpus) for name, cpus in usual.items())]
     if len(troughs) < limits.MIN_TROUGHS:
         return None

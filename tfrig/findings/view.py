@@ -179,10 +179,16 @@ class View:
         """CPU use as a share of the allowance."""
         return self.cpus(name, span) / self.mean(name, "allowed_cpus", span)
 
+    def wanted_cpus(self, name: str, times: Floats) -> Floats:
+        """The CPUs that a node used or, where that was measured, waited for, from each of these times to the next."""
+        wanted = self.at(name, "cpu_seconds", times) + np.nan_to_num(self.at(name, "queued_seconds", times))
+        return np.diff(wanted) / np.diff(times)
+
     def demand(self, name: str, span: Span) -> float:
-        """How much a node ran or was ready to run: its load, and its wait for a CPU where that was measured."""
-        queued = self.rate(name, "queued_seconds", span)
-        return self.load(name, span) + (queued if queued > 0 else 0)
+        """The CPUs that a node wanted, as a share of the allowance."""
+        if not span.seconds:
+            return float("nan")
+        return float(self.wanted_cpus(name, np.array(span))[0]) / self.mean(name, "allowed_cpus", span)
 
     def traffic(self, name: str, span: Span) -> float:
         return self.rate(name, "rx_bytes", span) + self.rate(name, "tx_bytes", span)
