@@ -17,32 +17,34 @@ def assert_balanced(result: Result, tolerance: float = 0.25) -> None:
     the time between them must be even too. The message has the table of nodes.
     """
     __tracebackhide__ = True
-    work = work_by_worker(result)
-    total = sum(amount or 0 for amount in work.values())
-    if not total:
+    work = {name: amount or 0 for name, amount in work_by_worker(result).items()}
+    if not any(work.values()):
         raise AssertionError(f"No work was measured on any worker.\n{node_table(result)}")
     # Idle nodes use a little CPU, and all about the same, which is no even spread of work.
-    idle = not result.examples and total < BUSY_CPUS * len(work) * (result.train_seconds or 0)
-    measures = [(work, "")]
+    idle = not result.examples and sum(work.values()) < BUSY_CPUS * len(work) * (result.train_seconds or 0)
     # They may have worked while a slow chief spent most of the run on starting and ending. Where they run the script
     # themselves, a slow import would pass for such work.
+    steady = {}
     if idle and result.config.get("on") == "chief":
-        work = {node.name: max(0, (node.work_cpus or 0) - IDLE_NODE_CPUS) for node in result.nodes if node.name in work}
-        idle = not any(work.values())
-        # The whole run's CPU seconds still count, since only they hold the bursts before and after.
-        measures.insert(0, (work, " These shares leave out the time before and after steady work."))
+        steady = {n.name: max(0, (n.work_cpus or 0) - IDLE_NODE_CPUS) for n in result.nodes if n.name in work}
+        idle = not any(steady.values())
     # In a short run on a slow machine, starting their servers alone comes to more. The findings tell that apart.
     chiefs = [node.name for node in result.nodes if node.role == "trainer"]
     if idle or any(finding.code == "not-distributed" and finding.node in chiefs for finding in result.findings):
         raise AssertionError(f"The workers did next to nothing: the work was not distributed.\n{node_table(result)}")
-    even = 1 / len(work)
-    for amounts, note in measures:
-        total = sum(amount or 0 for amount in amounts.values())
-        shares = {name: (amount or 0) / total for name, amount in amounts.items()}
-        if uneven := [f"{name} did {part:.0%}" for name, part in shares.items() if abs(part / even - 1) > tolerance]:
-            raise AssertionError(
-                f"The load was uneven: {', '.join(uneven)}, not about {even:.0%}.{note}\n{node_table(result)}"
-            )
+    if steady:
+        _assert_even(result, steady, tolerance, " These shares leave out the time before and after steady work.")
+    _assert_even(result, work, tolerance)  # only the whole run holds the bursts before and after
+
+
+def _assert_even(result: Result, work: dict[str, float], tolerance: float, note: str = "") -> None:
+    __tracebackhide__ = True
+    even, total = 1 / len(work), sum(work.values())
+    shares = {name: amount / total for name, amount in work.items()}
+    if uneven := [f"{name} did {part:.0%}" for name, part in shares.items() if abs(part / even - 1) > tolerance]:
+        raise AssertionError(
+            f"The load was uneven: {', '.join(uneven)}, not about {even:.0%}.{note}\n{node_table(result)}"
+        )
 
 
 def busy_workers(live: Live) -> list[str]:
