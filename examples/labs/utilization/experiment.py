@@ -42,5 +42,5 @@ def experiment(lab):
     assert (steady["examples"], steady["reviews"]) == (waves["examples"], waves["reviews"]), "the work differs"
     assert reviewing_threads(run) == {"other"}, "the reviews should go on beside the training loop"
     lab.expect("serial-phase" not in [finding.code for finding in run.wait().findings], "a saw-tooth is still there")
-    lab.expect(lab.small or steady["use"] >= 0.9, f"the cores were only {steady['use']:.0%} used")
+    lab.expect(lab.small or steady["use"] >= 0.9, f"the cores were only {int(100 * steady['use'])}% used")
     lab.expect(lab.small or steady["rate"] > waves["rate"], "the replicas were no faster")

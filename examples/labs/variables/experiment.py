@@ -40,7 +40,7 @@ def experiment(lab):
     assert len({row["ops"] for row in packed.values()}) == 1, "the packed graph should not grow with the count"
     gain = separate[most]["seconds"] / packed[most]["seconds"]
     print(f"\nPacked, {most:,} variables are ready {gain:.0f} times sooner.")
-    lab.expect(lab.small or gain >= 50, f"packing was only {gain:.0f} times as fast")
+    lab.expect(lab.small or gain >= 50, f"packing was only {int(gain)} times as fast")
     lab.expect(lab.small or packed[40_000]["seconds"] < 2, "40,000 packed variables took over 2 s")
 
     figure = Figure(figsize=(7, 4), layout="constrained")
