@@ -3,9 +3,13 @@
 import json
 
 import pytest
+from docker.errors import APIError
+from docker.types import IPAMConfig, IPAMPool
 
 from counting import COUNTING, assert_exact
 from rig import ENDLESS, REPOSITORY, await_event, await_work, events, eventually
+from tfrig import TfrigError
+from tfrig.runtimes.docker import link
 
 CLIENT = REPOSITORY / "examples" / "bench" / "link.py"
 
@@ -135,3 +139,33 @@ def test_a_container_of_another_project_on_the_network_is_named(own_rig, points)
         assert f"cannot reach {other.name}" in own_rig.tfrig("train", "--data", points, "--link", "1gbit").stderr
     finally:
         other.remove(force=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("withheld", ["cap_add", "devices"])
+def test_an_engine_that_withholds_what_links_need_is_named_and_nothing_is_left(docker_rig, monkeypatch, withheld):
+    settings = link._settings
+    monkeypatch.setattr(link, "_settings", lambda project: settings(project) | {withheld: []})
+    with pytest.raises(TfrigError, match=r"--link could not be set up: .* /dev/net/tun and NET_ADMIN"):
+        docker_rig.cluster().run(CLIENT, on="workers", link="1gbit")
+    assert_no_links(docker_rig)
+
+
+@pytest.mark.long
+def test_nodes_with_ipv6_are_refused_since_it_would_bypass_the_links(own_rig, points):
+    own_rig.cluster().up()
+    (ps,), addresses = own_rig.containers("ps"), IPAMConfig(pool_configs=[IPAMPool("fd74:6672:6967::/64")])
+    try:
+        network = own_rig.docker.networks.create(
+            f"{own_rig.project}-6", ipam=addresses, enable_ipv6=True, internal=True
+        )
+    except APIError as error:
+        pytest.skip(f"needs an engine with IPv6: {error.explanation}")
+    try:
+        network.connect(ps)
+        refused = own_rig.tfrig("train", "--data", points, "--link", "1gbit", status=2)
+        assert "IPv4 only" in refused.stderr
+        assert_no_links(own_rig)
+    finally:
+        own_rig.cluster().down()
+        network.remove()
