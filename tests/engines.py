@@ -128,6 +128,8 @@ def virtual_machine(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = ["qemu-system-x86_64", "-nographic", "-no-reboot", "-m", "1536", "-smp", "cores=2,threads=2"]
+    # With a thread for each CPU, one can go on running code that the kernel has patched since, and the kernel panics.
+    command += ["-accel", "tcg,thread=single"]
     command += ["-cpu", "Nehalem", "-kernel", root / "vmlinuz", "-initrd", root / "initrd.img"]
     command += ["-append", "root=/dev/vda rw init=/init console=ttyS0 net.ifnames=0 panic=-1 quiet"]
     command += ["-drive", f"file={disk},format=raw,if=virtio"]
