@@ -143,11 +143,11 @@ def test_other_programs_can_hold_back_a_node_that_does_not_fill_its_cpus(threads
     assert [code for code, _ in found(made_up(nodes))] == codes
 
 
-@pytest.mark.parametrize("allowed", [1, 4, 16])
+@pytest.mark.parametrize("allowed", [0.25, 1, 4, 16])
 @pytest.mark.parametrize(("queued", "codes"), [(0.15, ["exchange-bound"]), (0.5, [])], ids=["waiting", "ready to run"])
 def test_the_wait_for_cpus_is_judged_against_a_workers_allowance(allowed, queued, codes):
     nodes = all_workers(
-        allowed_cpus=allowed, cpu_seconds=0.4 * allowed, queued_seconds=queued * allowed, rx_bytes=50 * MIB
+        allowed_cpus=allowed, cpu_seconds=0.4 * allowed, queued_seconds=queued * max(1, allowed), rx_bytes=50 * MIB
     )
     assert [code for code, _ in found(made_up(nodes, on="chief"))] == codes
 

@@ -185,10 +185,10 @@ class View:
         return np.diff(wanted) / np.diff(times)
 
     def demand(self, name: str, span: Span) -> float:
-        """The CPUs that a node wanted, as a share of the allowance."""
-        if not span.seconds:
-            return float("nan")
-        return float(self.wanted_cpus(name, np.array(span))[0]) / self.mean(name, "allowed_cpus", span)
+        """How much a node ran or was ready to run: its load, and its wait for each CPU where that was measured."""
+        queued = self.rate(name, "queued_seconds", span)
+        # A wait uses up no quota, so under a quota of less than one CPU it stays a share of the time.
+        return self.load(name, span) + (queued / max(1, self.mean(name, "allowed_cpus", span)) if queued > 0 else 0)
 
     def traffic(self, name: str, span: Span) -> float:
         return self.rate(name, "rx_bytes", span) + self.rate(name, "tx_bytes", span)
