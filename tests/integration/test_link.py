@@ -147,14 +147,15 @@ def test_an_engine_that_withholds_what_links_need_is_named_and_nothing_is_left(d
     settings = link._settings
     monkeypatch.setattr(link, "_settings", lambda project: settings(project) | {withheld: []})
     with pytest.raises(TfrigError, match=r"--link could not be set up: .* /dev/net/tun and NET_ADMIN"):
-        docker_rig.cluster().run(CLIENT, on="workers", link="1gbit")
+        docker_rig.cluster().run(CLIENT, on="workers", link="1gbit").wait()
     assert_no_links(docker_rig)
 
 
 @pytest.mark.long
 def test_nodes_with_ipv6_are_refused_since_it_would_bypass_the_links(own_rig, points):
     own_rig.cluster().up()
-    (ps,), addresses = own_rig.containers("ps"), IPAMConfig(pool_configs=[IPAMPool("fd74:6672:6967::/64")])
+    (ps,) = own_rig.containers("ps")
+    addresses = IPAMConfig(pool_configs=[IPAMPool(f"fd74:{ps.id[:4]}:{ps.id[4:8]}::/64")])  # no other run's subnet
     try:
         network = own_rig.docker.networks.create(
             f"{own_rig.project}-6", ipam=addresses, enable_ipv6=True, internal=True
