@@ -94,15 +94,24 @@ def test_the_run_says_what_the_rule_changes(make, settings, words):
 
 
 @pytest.mark.parametrize(
-    ("workers", "settings", "rate"),
-    [(4, {}, 0.3), (2, {}, 0.6), (4, {"mode": "sync"}, 0.6), (4, {"merge": "average"}, 0.6)],
+    ("settings", "is_table", "gains"),
+    [
+        ({"model": "mlp"}, False, ["3", "3", "6"]),
+        ({"model": "mlp"}, True, ["3", "6", "12"]),
+        ({"model": "mlp", "mode": "sync"}, False, ["3", "6", "12"]),
+        ({"model": "mlp", "learning_rate": 0.1}, False, ["3", "6", "12"]),
+        ({"model": "softmax"}, False, ["3", "6", "12"]),
+    ],
 )
-def test_a_lowered_default_rate_is_said(workers, settings, rate):
-    from tfrig_trainer.model.built_in import default_rate
+def test_only_mlps_own_rate_gets_half_the_gain_in_async_with_over_two_workers(settings, is_table, gains):
+    from tfrig_trainer.model.built_in import built_in_recipe
+    from tfrig_trainer.model.optimizer import choose_rule
+    from tfrig_trainer.train.merge_notes import describe_changes
 
-    said = []
-    assert default_rate(TrainSettings("mlp", **settings), workers, said.append) == rate
-    assert ["rate of 0.3 in place of 0.6" in line for line in said] == [True] * (rate == 0.3)
+    chosen, data = TrainSettings(epochs=1000, worker_batch_size=1, **settings), Examples(X, np.arange(16) % 2, 1)
+    rule = choose_rule(chosen, built_in_recipe(chosen, data, data, 0.1, is_table), "learning_rate" in settings)
+    for workers, gain in zip((2, 4, 8), gains, strict=True):
+        assert f"the merged change {gain} times as large" in describe_changes(rule, workers)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "mixed_float16"])

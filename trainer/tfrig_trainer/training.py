@@ -49,7 +49,7 @@ class TrainingRun:
         self._training, self._directory, self._servers, self._recorder = training, directory, servers, recorder
         keras.utils.set_random_seed(training.settings.seed)
         with blaming_user(training):
-            self._recipe = recipe = make_recipe(training, recorder, directory.nodes.workers)
+            self._recipe = recipe = make_recipe(training, recorder)
             self._settings = replace(training.settings, epochs=recipe.epochs, learning_rate=recipe.learning_rate)
             self._rule = choose_rule(self._settings, recipe, training.rate_is_given)
             self._saved = checkpoint.load_newest(recorder.folder.checkpoints, recorder.say) if training.resume else None

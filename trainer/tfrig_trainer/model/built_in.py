@@ -57,25 +57,23 @@ class BuiltIn:
     epochs: int
     learning_rate: float
     suits_xla: bool  # on a CPU it speeds up small dense layers, and makes convolutions three times as slow
-    #: For async with over two workers, where the merge's momentum makes a high rate swing.
-    calmer_rate: float | None = None
+    #: Whether the rate is so high that the merge's whole gain overshoots on stale changes.
+    has_high_rate: bool = False
 
 
 # Plain SGD has the cheapest step, and averaging its changes is the same as one step on the joint batch.
 BUILT_IN = {
     "softmax": BuiltIn(softmax, epochs=10, learning_rate=0.4, suits_xla=True),
-    "mlp": BuiltIn(mlp, epochs=20, learning_rate=0.6, suits_xla=True, calmer_rate=0.3),
+    "mlp": BuiltIn(mlp, epochs=20, learning_rate=0.6, suits_xla=True, has_high_rate=True),
     "cnn": BuiltIn(cnn, epochs=10, learning_rate=0.25, suits_xla=False),
 }
 
 
-def starting_rate(
-    settings: TrainSettings, train: Examples, workers: int, is_table: bool, say: Callable[[str], None]
-) -> float:
+def starting_rate(settings: TrainSettings, train: Examples, is_table: bool, say: Callable[[str], None]) -> float:
     """A dense layer's step grows with its input's squared length, and with too long a step its units all die."""
     if is_table:
         return TABLE_RATE
-    rate = default_rate(settings, workers, say)
+    rate = BUILT_IN[settings.model].learning_rate
     some = np.asarray(train.x[:: 1 + len(train) // 256], np.float64) * train.scales[0]
     length = float(np.square(some).sum() / len(some))
     if settings.model == "cnn" or length < MAX_USUAL_SQUARED_LENGTH:
@@ -83,17 +81,6 @@ def starting_rate(
     lower = float(f"{rate * MNIST_SQUARED_LENGTH / length:.2g}")
     say(f"These examples are larger or brighter than MNIST's, so the learning rate is {lower:g} in place of {rate:g}.")
     return lower
-
-
-def default_rate(settings: TrainSettings, workers: int, say: Callable[[str], None]) -> float:
-    built_in = BUILT_IN[settings.model]
-    if not (built_in.calmer_rate and settings.merge == "auto" and settings.mode == "async" and workers > 2):
-        return built_in.learning_rate
-    say(
-        f"For {workers} workers in async, {settings.model} starts from a learning rate of {built_in.calmer_rate:g} "
-        f"in place of {built_in.learning_rate:g}, at which the merge's momentum would swing."
-    )
-    return built_in.calmer_rate
 
 
 def built_in_recipe(
@@ -116,7 +103,16 @@ def built_in_recipe(
     model = keras.Sequential([keras.Input(shape), *built_in.hidden_layers(shape), *last], name=settings.model)
     model.compile(optimizer, **goal)
     epochs = settings.epochs or built_in.epochs
-    return Recipe(model, epochs, learning_rate, decays=True, train=train, test=test, suits_xla=built_in.suits_xla)
+    return Recipe(
+        model,
+        epochs,
+        learning_rate,
+        decays=True,
+        train=train,
+        test=test,
+        suits_xla=built_in.suits_xla,
+        has_high_rate=built_in.has_high_rate and not is_table,
+    )
 
 
 def _regression_layers(y: Any) -> tuple[list[Any], float]:

@@ -30,7 +30,13 @@ def choose_rule(settings: TrainSettings, recipe: Recipe, rate_is_given: bool) ->
     if settings.merge == "average" or is_joint_batch:
         return replace(rule, is_paced=False)
     factor = 1 if rate_is_given else _max_rate_factor(recipe, rule.epoch_steps * rule.epochs)
-    return replace(rule, why_no_gain=_why_no_gain(recipe), max_rate_factor=factor, sgd_momentum=_sgd_momentum(recipe))
+    return replace(
+        rule,
+        why_no_gain=_why_no_gain(recipe),
+        max_rate_factor=factor,
+        sgd_momentum=_sgd_momentum(recipe),
+        has_high_rate=recipe.has_high_rate and not rate_is_given,
+    )
 
 
 def _own_optimizer(recipe: Recipe) -> Any:

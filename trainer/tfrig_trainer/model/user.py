@@ -29,7 +29,7 @@ DEFAULT_EPOCHS = 10
 _SPLITS = ("train", "test", "validation")
 
 
-def make_recipe(training: Training, recorder: Recorder, workers: int) -> Recipe:
+def make_recipe(training: Training, recorder: Recorder) -> Recipe:
     settings = training.settings
     module = _import(Path(training.model_file)) if training.model_file else None
     if module and training.streams:
@@ -42,7 +42,7 @@ def make_recipe(training: Training, recorder: Recorder, workers: int) -> Recipe:
     if module is None:
         assert test is not None
         is_table = training.preparation is not None or not train.has_classes
-        rate = settings.learning_rate or starting_rate(settings, train, workers, is_table, recorder.say)
+        rate = settings.learning_rate or starting_rate(settings, train, is_table, recorder.say)
         return replace(built_in_recipe(settings, train, test, rate, is_table, training.classes), validation=validation)
 
     model = module.build_model()

@@ -63,6 +63,8 @@ class MergeRule:
     why_no_gain: str | None = None
     max_rate_factor: float = 1
     sgd_momentum: float = 0
+    #: Async then gets half the gain with over two workers. Halving the rate would leave the momentum to swing.
+    has_high_rate: bool = False
     #: An exchange then grows with its chunk, so a longer one saves little.
     exchanges_rows: bool = False
 
@@ -138,6 +140,8 @@ class MergeRule:
         if workers == 1 or not self.may_have_gain:
             return 1, 1
         gain = min(MAX_GAIN, GAIN_PER_WORKER * workers)
+        if self.has_high_rate and not self.sync and workers > 2:
+            gain /= 2
         rate_factor = min(gain, self.max_rate_factor)
         return rate_factor, gain / rate_factor
 
