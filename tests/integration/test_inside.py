@@ -22,6 +22,14 @@ def build_dataset(path, split):
 def build_model():
     return keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
 """
+MANY_VARIABLES = """import tensorflow as tf
+few = [tf.Variable(0) for _ in range(110)]
+for _ in range(300):
+    few[0].assign_add(1)
+with tf.Graph().as_default():
+    many = [tf.Variable(0) for _ in range(220)]
+assert few[0].numpy() == 300
+"""
 
 
 def last_lines(snapshot):
@@ -48,6 +56,13 @@ def test_a_tensor_is_traced_to_its_variable_its_tasks_and_its_line(quick_rig):
         entry["name"].startswith("whole_table.py:")
         for entry in json.loads((run.folder / "trace.json").read_text())["traceEvents"]
     )
+
+
+def test_eager_and_graph_variables_are_counted_and_assignments_are_not(quick_rig, tmp_path):
+    (script := tmp_path / "my.py").write_text(MANY_VARIABLES)
+    run = quick_rig.cluster().run(script)
+    assert run.wait().status == "finished"
+    assert list(timeline_of(run)["profile"]["created_variables"].values()) == [{"at_least": 300, "where": "my.py:6"}]
 
 
 def test_a_scripts_own_profiler_wins(quick_rig, capsys):

@@ -103,6 +103,13 @@ class Retraced(BaseModel):
     cause: Literal["value", "shape", "object", "new function", ""] = ""
 
 
+class CreatedVariables(BaseModel):
+    """The variables that a copy of the script has created, where there are many."""
+
+    at_least: int
+    where: str | None = None  # the line that creates the most
+
+
 class BadLoss(BaseModel):
     """A loss in a script's output that went wrong and stayed so."""
 
@@ -119,6 +126,7 @@ class Profile(BaseModel):
     traced_seconds: float = 0  # of all traces, kept or not
     origins: dict[str, Origin] = {}  # by the op's name
     retraced: list[Retraced] = []
+    created_variables: dict[str, CreatedVariables] = {}  # by the node
     bad_loss: BadLoss | None = None
     snapshots: list[Snapshot] = []
     cost_seconds: dict[str, float] = {}  # the CPU time that all this took on each node

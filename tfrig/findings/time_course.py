@@ -122,7 +122,9 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
     if seconds >= limits.GRAPH_VARIABLES_SECONDS:
         # A graph's variables are only described where they are created. They are initialised as the session starts.
         seconds += sum(line.share.value for line in run.seen.lines(chief, run.whole, {"connect"})) * run.whole.seconds
-    if run.seen.sees_the_work and seconds < limits.VARIABLES_SECONDS:
+    created = run.seen.profile.created_variables.get(chief)
+    many = created if created and created.at_least >= limits.MANY_VARIABLES else None
+    if run.seen.sees_the_work and seconds < limits.VARIABLES_SECONDS and not many:
         return  # the time went into something else
     on_chief = run.cpus(chief, span) * span.seconds
     # Without what a ps uses when idle, which the first seconds of any script show. A health check may fall into
@@ -143,10 +145,11 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
             1 - limits.IMPORT_SECONDS / 2 / span.seconds,
             span,
             f"Slow variable creation, not a late node: every node answered, and for {span.seconds:.1f} s the workers "
-            f"waited while the chief used {on_chief:.1f} CPU seconds and the ps tasks {on_ps:.1f}.",
+            f"waited while the chief used {on_chief:.1f} CPU seconds and the ps tasks {on_ps:.1f}."
+            + (f" The script created at least {many.at_least:,} variables." if many else ""),
             "Each variable costs ops and round trips, whatever its size. Use fewer and larger ones, or pack "
             "them with tfrig_ps.packed.PackedVariables.",
-            lines[0].frame.where if lines else None,
+            many.where if many else next((line.frame.where for line in lines), None),
         )
 
 
