@@ -35,7 +35,7 @@ def choose_rule(settings: TrainSettings, recipe: Recipe, rate_is_given: bool) ->
         why_no_gain=_why_no_gain(recipe),
         max_rate_factor=factor,
         sgd_momentum=_sgd_momentum(recipe),
-        has_high_rate=recipe.has_high_rate and not rate_is_given,
+        halves_gain=recipe.has_high_rate and not (sync or rate_is_given),
     )
 
 

@@ -21,7 +21,7 @@ class Recipe:
     test: Examples | None
     one_hot_classes: int = 0  # if the loss takes one-hot targets and the data has class numbers
     suits_xla: bool = False
-    has_high_rate: bool = False  # by default, so that stale changes bear only half the merge's gain
+    has_high_rate: bool = False  # whether the merge's whole gain would overshoot on stale changes
     validation: Examples | None = None
     callbacks: Sequence[Any] = ()
     #: Puts a batch's x in the form that the model takes.

@@ -63,8 +63,8 @@ class MergeRule:
     why_no_gain: str | None = None
     max_rate_factor: float = 1
     sgd_momentum: float = 0
-    #: Async then gets half the gain with over two workers. Halving the rate would leave the momentum to swing.
-    has_high_rate: bool = False
+    #: With over two workers, for a learning rate at which the whole gain overshoots on stale changes.
+    halves_gain: bool = False
     #: An exchange then grows with its chunk, so a longer one saves little.
     exchanges_rows: bool = False
 
@@ -91,6 +91,9 @@ class MergeRule:
 
     def has_gain(self, workers: int) -> bool:
         return self.peak_gains(workers) != (1, 1)
+
+    def has_half_gain(self, workers: int) -> bool:
+        return self.halves_gain and workers > 2
 
     def has_momentum(self, workers: int) -> bool:
         return self.peak_gains(workers)[1] > 1
@@ -139,9 +142,7 @@ class MergeRule:
     def _wanted_gains(self, workers: int) -> tuple[float, float]:
         if workers == 1 or not self.may_have_gain:
             return 1, 1
-        gain = min(MAX_GAIN, GAIN_PER_WORKER * workers)
-        if self.has_high_rate and not self.sync and workers > 2:
-            gain /= 2
+        gain = min(MAX_GAIN, GAIN_PER_WORKER * workers) / (2 if self.has_half_gain(workers) else 1)
         rate_factor = min(gain, self.max_rate_factor)
         return rate_factor, gain / rate_factor
 
