@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from rig import SCRIPTS, await_event, eventually
+from tfrig.common.timeline import Timeline
 
 TWO_PLACES = """import json, os, time
 def wait():
@@ -22,12 +23,13 @@ def build_dataset(path, split):
 def build_model():
     return keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
 """
-MANY_VARIABLES = """import tensorflow as tf
+MANY_VARIABLES = """import time, tensorflow as tf
 few = [tf.Variable(0) for _ in range(110)]
 for _ in range(300):
     few[0].assign_add(1)
+time.sleep(1)
 with tf.Graph().as_default():
-    many = [tf.Variable(0) for _ in range(220)]
+    many = [tf.Variable(0) for _ in range(120)]
 assert few[0].numpy() == 300
 """
 
@@ -58,11 +60,15 @@ def test_a_tensor_is_traced_to_its_variable_its_tasks_and_its_line(quick_rig):
     )
 
 
-def test_eager_and_graph_variables_are_counted_and_assignments_are_not(quick_rig, tmp_path):
+def test_eager_and_graph_variables_are_timed_and_assignments_and_pauses_are_not(quick_rig, tmp_path):
     (script := tmp_path / "my.py").write_text(MANY_VARIABLES)
     run = quick_rig.cluster().run(script)
     assert run.wait().status == "finished"
-    assert list(timeline_of(run)["profile"]["created_variables"].values()) == [{"at_least": 300, "where": "my.py:6"}]
+    timeline = Timeline.model_validate(timeline_of(run))
+    ((eager, graph),) = timeline.profile.variable_batches.values()
+    assert (eager.where, graph.where) == ("my.py:2", "my.py:7")
+    assert 0 < eager.at < graph.at < timeline.phases[-1].end
+    assert 0 < graph.seconds < graph.at - eager.at - 0.99
 
 
 def test_a_scripts_own_profiler_wins(quick_rig, capsys):

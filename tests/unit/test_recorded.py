@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from sick import CASES, recorded
-from tfrig.common.profile import CreatedVariables, Profile
+from tfrig.common.profile import Profile, VariableBatch
 from tfrig.common.record import Event
 from tfrig.findings import find
 from tfrig.findings.forecast import measure_traffic
@@ -71,13 +71,17 @@ def test_a_graphs_many_variables_are_a_slow_start_although_most_of_the_time_goes
     assert "slow-start" not in {finding.code for finding in find(result, timeline)}
 
 
-@pytest.mark.parametrize(("count", "starts"), [(3600, ["create.py:21"]), (900, [])])
-def test_the_count_of_variables_shows_a_slow_start_whose_samples_were_all_lost(count, starts):
+@pytest.mark.parametrize(
+    ("at", "seconds", "starts"),
+    [(15, 0.2, ["create.py:21"]), (15, 0.03, []), (15, 0.07, []), (500, 0.2, [])],
+    ids=["slow", "cheap", "a small part of the wait", "after the start"],
+)
+def test_timed_variables_show_a_slow_start_whose_samples_were_all_lost(at, seconds, starts):
     result, timeline = recorded("lab_variables")
     profile = timeline.profile
     for samples in profile.samples.values():
         samples[:] = [sample for sample in samples if profile.stacks[sample.stack].activity != "variables"]
-    profile.created_variables = dict.fromkeys(profile.samples, CreatedVariables(at_least=count, where="create.py:21"))
+    profile.variable_batches = dict.fromkeys(profile.samples, [VariableBatch(at, seconds, "create.py:21")] * 36)
     assert [finding.where for finding in find(result, timeline) if finding.code == "slow-start"] == starts
 
 

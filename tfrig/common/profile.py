@@ -103,11 +103,12 @@ class Retraced(BaseModel):
     cause: Literal["value", "shape", "object", "new function", ""] = ""
 
 
-class CreatedVariables(BaseModel):
-    """The variables that a copy of the script has created, where there are many."""
+class VariableBatch(NamedTuple):
+    """A hundred variables that a script created one after another."""
 
-    at_least: int
-    where: str | None = None  # the line that creates the most
+    at: float  # of the last one
+    seconds: float  # without the pauses between them
+    where: str | None
 
 
 class BadLoss(BaseModel):
@@ -126,7 +127,7 @@ class Profile(BaseModel):
     traced_seconds: float = 0  # of all traces, kept or not
     origins: dict[str, Origin] = {}  # by the op's name
     retraced: list[Retraced] = []
-    created_variables: dict[str, CreatedVariables] = {}  # by the node
+    variable_batches: dict[str, list[VariableBatch]] = {}  # by the node
     bad_loss: BadLoss | None = None
     snapshots: list[Snapshot] = []
     cost_seconds: dict[str, float] = {}  # the CPU time that all this took on each node

@@ -5,7 +5,7 @@ import platform
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from tfrig.common.profile import CreatedVariables, OpTrace, Origin, Retraced, StackWindow
+from tfrig.common.profile import OpTrace, Origin, Retraced, StackWindow, VariableBatch
 from tfrig.common.record import Role
 from tfrig.common.stacks import Position
 from tfrig.common.timeline import Sample
@@ -120,7 +120,7 @@ class Answer(BaseModel):
     open_files: list[str] | None = None  # those of the process and its descendants
     windows: list[StackWindow] = []
     retraced: list[Retraced] = []
-    created_variables: CreatedVariables | None = None
+    variable_batches: list[VariableBatch] = []
     cost_seconds: float = 0  # the CPU time of all profiling so far
 
 

@@ -63,8 +63,6 @@ PS_GRAPH_BYTES = 600_000
 GRAPH_START_SECONDS = IMPORT_SECONDS + 3
 #: Where stacks were sampled, this much of the time must have been seen to go into creating variables.
 VARIABLES_SECONDS = 2.0
-#: Or this many must have been created, which takes about 6 s. Most samples are lost meanwhile, and sometimes all.
-MANY_VARIABLES = 1000
 #: With this much, the start of a session counts too. A few large variables are slow to initialise, but not to create.
 GRAPH_VARIABLES_SECONDS = 0.5
 

@@ -1,5 +1,6 @@
 """Rules on how a run went over time."""
 
+import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -122,9 +123,11 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
     if seconds >= limits.GRAPH_VARIABLES_SECONDS:
         # A graph's variables are only described where they are created. They are initialised as the session starts.
         seconds += sum(line.share.value for line in run.seen.lines(chief, run.whole, {"connect"})) * run.whole.seconds
-    created = run.seen.profile.created_variables.get(chief)
-    many = created if created and created.at_least >= limits.MANY_VARIABLES else None
-    if run.seen.sees_the_work and seconds < limits.VARIABLES_SECONDS and not many:
+    # Most samples are lost while variables are created, and sometimes all.
+    batches = [b for b in run.seen.profile.variable_batches.get(chief, ()) if span.start <= b.at <= span.end]
+    if (timed := sum(batch.seconds for batch in batches)) >= limits.MIN_COST_SHARE * span.seconds:
+        seconds = max(seconds, timed)
+    if run.seen.sees_the_work and seconds < limits.VARIABLES_SECONDS:
         return  # the time went into something else
     on_chief = run.cpus(chief, span) * span.seconds
     # Without what a ps uses when idle, which the first seconds of any script show. A health check may fall into
@@ -139,17 +142,17 @@ def _slow_variables(run: View) -> Iterator[Suspect]:
     eager = span.seconds >= limits.IMPORT_SECONDS and on_ps >= limits.PS_SETUP_CPU_SECONDS
     graph = span.seconds >= limits.GRAPH_START_SECONDS and on_ps >= limits.PS_GRAPH_CPU_SECONDS
     if (eager or (graph and not received < limits.PS_GRAPH_BYTES)) and working < 0.5:  # bytes may be unknown
+        places = [line.frame.where for line in lines[:1]] or [batch.where for batch in batches if batch.where]
         yield suspect(
             "slow-start",
             chief,
             1 - limits.IMPORT_SECONDS / 2 / span.seconds,
             span,
             f"Slow variable creation, not a late node: every node answered, and for {span.seconds:.1f} s the workers "
-            f"waited while the chief used {on_chief:.1f} CPU seconds and the ps tasks {on_ps:.1f}."
-            + (f" The script created at least {many.at_least:,} variables." if many else ""),
+            f"waited while the chief used {on_chief:.1f} CPU seconds and the ps tasks {on_ps:.1f}.",
             "Each variable costs ops and round trips, whatever its size. Use fewer and larger ones, or pack "
             "them with tfrig_ps.packed.PackedVariables.",
-            many.where if many else next((line.frame.where for line in lines), None),
+            statistics.mode(places) if places else None,
         )
 
 

@@ -1,9 +1,9 @@
 """The little that tfrig does inside a script's process, because it cannot be done from outside.
 
 It starts TensorFlow's profiler, which a process without a server offers no other way to reach, and gives way when the
-script starts its own. It reads sizes and lines from the script's graphs, counts new variables and the traces of each
-tf.function, and notes a replaced TF_CONFIG. It changes nothing that the script computes, and none of its errors reach
-the script.
+script starts its own. It reads sizes and lines from the script's graphs, counts the traces of each tf.function, times
+the creation of variables, and notes a replaced TF_CONFIG. It changes nothing that the script computes, and none of its
+errors reach the script.
 
 It uses only Python 3.9's standard library, and no other part of tfrig. The agent's end is profiling/link.py.
 """
@@ -24,7 +24,7 @@ from typing import Any
 from .graphs import Graphs
 from .own_code import OwnCode
 from .profiler import Profiler
-from .variables import VariableCounter
+from .variables import VariableTimer
 
 #: Holds the folder that is shared with the agent, and then the folders of the user's code.
 VARIABLE = "_TFRIG_INSIDE"
@@ -44,9 +44,9 @@ def start() -> None:
                 draft.replace(folder / name)
 
     own = OwnCode(*code)
-    graphs, counter, profiler = Graphs(own, write), VariableCounter(own, write), Profiler(folder, write)
+    graphs, timer, profiler = Graphs(own, write), VariableTimer(own, write), Profiler(folder, write)
     hook = _OnImport(
-        [graphs.watch, counter.watch, profiler.watch_sessions, profiler.watch_client, profiler.watch_run_options]
+        [graphs.watch, timer.watch, profiler.watch_sessions, profiler.watch_client, profiler.watch_run_options]
     )
     sys.meta_path.insert(0, hook)
     hook.find_spec()  # a server has imported TensorFlow already

@@ -1,12 +1,12 @@
-"""Counting the variables that a script creates. Its stack changes too quickly then for most samples to be read."""
+"""Timing how a script creates variables. Its stack changes too quickly then for most samples to be read."""
 
 from __future__ import annotations
 
 import functools
 import json
 import sys
+import time
 import traceback
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
@@ -14,15 +14,17 @@ from typing import Any
 
 from .own_code import OwnCode
 
-#: Only every so many variables is the line looked up and the count written.
-NOTE_EVERY = 100
+BATCH_VARIABLES, BATCHES_KEPT = 100, 200
+#: A variable takes a few milliseconds. In a longer time since the last one, the script did something else.
+MAX_GAP_SECONDS = 0.03
 
 
-class VariableCounter:
+class VariableTimer:
     def __init__(self, code: OwnCode, write: Callable[[str, bytes], None]) -> None:
         self._code, self._write = code, write
-        self._count = 0
-        self._lines: Counter[str | None] = Counter()
+        self._batches: list[tuple[float, float, str | None]] = []
+        self._gaps: list[float] = []
+        self._last_at = float("-inf")
 
     def watch(self) -> bool:
         """This wraps a call that returns at once, so no traceback ever shows it."""
@@ -34,8 +36,8 @@ class VariableCounter:
         @functools.wraps(construct)
         def noting(variable: Any, *arguments: Any, **named: Any) -> None:
             construct(variable, *arguments, **named)
-            # Other callers only give an existing variable another object, as every assignment does.
-            if (caller := sys._getframe(1)).f_code.co_name == "_init_from_args":
+            # Every assignment comes here too. So do loaded and traced variables, which are left to the samples.
+            if (caller := sys._getframe(1)).f_code.co_name == "_init_from_args" and len(self._batches) < BATCHES_KEPT:
                 with suppress(Exception):
                     self._note(caller)
 
@@ -43,9 +45,11 @@ class VariableCounter:
         return True
 
     def _note(self, caller: FrameType) -> None:
-        self._count += 1
-        if self._count % NOTE_EVERY == 0:
+        before, self._last_at = self._last_at, time.monotonic()
+        self._gaps.append(self._last_at - before)
+        if len(self._gaps) >= BATCH_VARIABLES:
+            seconds, self._gaps = sum(gap for gap in self._gaps if gap <= MAX_GAP_SECONDS), []
             named = ((self._code.name(frame.f_code.co_filename), line) for frame, line in traceback.walk_stack(caller))
-            self._lines[next((f"{name}:{line}" for name, line in named if name), None)] += 1
-            created = {"at_least": self._count, "where": self._lines.most_common(1)[0][0]}
-            self._write("created_variables", json.dumps(created).encode())
+            where = next((f"{name}:{line}" for name, line in named if name), None)
+            self._batches.append((self._last_at, round(seconds, 4), where))
+            self._write("variable_batches", json.dumps(self._batches).encode())

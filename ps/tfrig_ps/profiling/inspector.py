@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tfrig.common.errors import TfrigError
-from tfrig.common.profile import MAX_TRACE_SECONDS, CreatedVariables, OpTrace, Origin, Retraced, StackWindow
+from tfrig.common.profile import MAX_TRACE_SECONDS, OpTrace, Origin, Retraced, StackWindow, VariableBatch
 from tfrig.common.protocol import Answer, Launch, Question
 from tfrig.common.stacks import Position, Stack
 from tfrig_ps.inside.own_code import OwnCode
@@ -86,8 +86,8 @@ class Inspector:
             answer.windows = self.take_windows()
         answer.script_profiles = bool(self._link.read("script_profiles"))
         answer.retraced = [Retraced(**entry) for entry in json.loads(self._link.read("retraced") or "[]")]
-        if created := self._link.read("created_variables"):
-            answer.created_variables = CreatedVariables.model_validate_json(created)
+        batches = json.loads(self._link.read("variable_batches") or "[]")
+        answer.variable_batches = [VariableBatch(*batch) for batch in batches]
         self._spent_seconds += time.thread_time() - cpu_before
         answer.cost_seconds = self.cost_seconds()
         return answer

@@ -35,8 +35,8 @@ class ProfileRecorder:
             self._profile.cost_seconds[node] = max(answer.cost_seconds, self._profile.cost_seconds.get(node, 0))
             if answer.retraced:
                 self._retraced[node] = [entry.model_copy(update={"node": node}) for entry in answer.retraced]
-            if answer.created_variables:
-                self._profile.created_variables[node] = answer.created_variables
+            if batches := answer.variable_batches:
+                self._profile.variable_batches[node] = [b._replace(at=round(b.at + clock_offset, 3)) for b in batches]
 
     def add_windows(self, node: str, windows: Sequence[StackWindow], clock_offset: float) -> None:
         with self._lock:
@@ -84,7 +84,7 @@ class ProfileRecorder:
     def forget_start(self) -> None:
         """Drop what has no time on it, and would be held against the script's next start."""
         with self._lock:
-            self._profile.bad_loss, self._profile.created_variables, self._retraced = None, {}, {}
+            self._profile.bad_loss, self._retraced = None, {}
 
     def fill(self, timeline: Timeline) -> None:
         with self._lock:
@@ -96,7 +96,7 @@ class ProfileRecorder:
                 update={
                     "samples": {n: list(s) for n, s in profile.samples.items()},
                     "cost_seconds": dict(profile.cost_seconds),
-                    "created_variables": dict(profile.created_variables),
+                    "variable_batches": dict(profile.variable_batches),
                 }
             )
             if self._ops:
