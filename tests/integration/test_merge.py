@@ -112,7 +112,7 @@ def test_only_mlps_own_rate_gets_half_the_gain_in_async_with_over_two_workers(se
     rule = choose_rule(chosen, built_in_recipe(chosen, data, data, 0.1, is_table), "learning_rate" in settings)
     for workers, gain in zip((2, 4, 8), gains, strict=True):
         assert f"the merged change {gain} times as large" in (text := describe_changes(rule, workers))
-        assert ("The gain is halved" in text) == (int(gain) < 1.5 * workers)
+        assert ("half the usual" in text) == (int(gain) < 1.5 * workers)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "mixed_float16"])

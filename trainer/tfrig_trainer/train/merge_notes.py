@@ -33,9 +33,9 @@ def describe_changes(rule: MergeRule, workers: int) -> str:
     if momentum_gain > 1:
         changes.append(f"the merged change {momentum_gain:.2g} times as large, through momentum")
     text = f"For {workers} workers, --merge auto makes {' and '.join(changes)}."
-    text += f" That fades in the last {FALLING_PART:.0%} of the run."
     if rule.has_half_gain(workers):
-        text += " The gain is halved, since in async the whole would overshoot at this model's learning rate."
+        text += " This is half the usual, since in async more would overshoot at this model's learning rate."
+    text += f" That fades in the last {FALLING_PART:.0%} of the run."
     if before := rule.sgd_momentum:
         after = before**workers
         text += (
