@@ -115,6 +115,17 @@ def test_only_mlps_own_rate_gets_half_the_gain_in_async_with_over_two_workers(se
         assert ("half the usual" in text) == (int(gain) < 1.5 * workers)
 
 
+@pytest.mark.parametrize(("rounds_per_gain", "gain", "is_half"), [(2, 2, False), (9, 3, True)])
+def test_a_gain_that_the_rounds_limit_is_not_called_half_the_usual(rounds_per_gain, gain, is_half):
+    from tfrig_trainer.train.merge import MIN_ROUNDS_PER_GAIN, MergeRule
+    from tfrig_trainer.train.merge_notes import describe_changes
+
+    epochs = rounds_per_gain * MIN_ROUNDS_PER_GAIN  # of one round each
+    text = describe_changes(MergeRule(sync=False, epoch_examples=4, batch_size=1, epochs=epochs, halves_gain=True), 4)
+    assert f"the merged change {gain} times as large" in text
+    assert ("half the usual" in text) == is_half
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "mixed_float16"])
 def test_batch_normalization_of_any_dtype_can_be_paced(dtype):
     import tensorflow as tf

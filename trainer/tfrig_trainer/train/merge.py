@@ -93,7 +93,8 @@ class MergeRule:
         return self.peak_gains(workers) != (1, 1)
 
     def has_half_gain(self, workers: int) -> bool:
-        return self.halves_gain and workers > 2
+        """Whether that is its limit. In a short run it is the rounds that limit the gain, halved or not."""
+        return self._halves(workers) and self.peak_gains(workers) == self._wanted_gains(workers)
 
     def has_momentum(self, workers: int) -> bool:
         return self.peak_gains(workers)[1] > 1
@@ -139,10 +140,13 @@ class MergeRule:
     def _most_steps(self, workers: int) -> int:
         return max(MIN_LOCAL_STEPS, int(self.worker_steps(workers) / self._wanted_rounds(workers)))
 
+    def _halves(self, workers: int) -> bool:
+        return self.halves_gain and workers > 2
+
     def _wanted_gains(self, workers: int) -> tuple[float, float]:
         if workers == 1 or not self.may_have_gain:
             return 1, 1
-        gain = min(MAX_GAIN, GAIN_PER_WORKER * workers) / (2 if self.has_half_gain(workers) else 1)
+        gain = min(MAX_GAIN, GAIN_PER_WORKER * workers) / (2 if self._halves(workers) else 1)
         rate_factor = min(gain, self.max_rate_factor)
         return rate_factor, gain / rate_factor
 
