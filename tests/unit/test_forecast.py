@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from made_up import SETUP_SECONDS, all_workers, made_up
 from sick import CASES, recorded
 from tfrig.common.chunks import ChunkBounds
-from tfrig.common.record import Event
+from tfrig.common.record import Event, Finding
 from tfrig.common.timeline import Progress
 from tfrig.findings import find
 from tfrig.findings.forecast import Moved, NoForecast, Workload, forecast, measure_traffic
@@ -131,11 +131,55 @@ def test_the_report_marks_the_forecast_as_one_and_shows_a_nodes_name_as_text():
     assert all(words in text for words in ("not measured", "It assumes", "25 Gbit/s", "14%", "link of &lt;b&gt;ps"))
 
 
-def test_a_run_that_a_real_link_would_slow_is_told_so_unless_it_had_one():
+def test_a_run_that_a_real_link_would_slow_is_told_so():
     warning = network.warning(View(*training()))
     assert "receives about 1.2 MiB" in warning and "14% on 1 Gbit/s" in warning and "25 Gbit/s" not in warning
     assert not network.warning(View(*training(step_bytes=WEIGHTS / 100)))
-    assert not network.warning(View(*training(0.0106, link="100gbit")))
+
+
+def closing_words(result, timeline):
+    result.findings = find(result, timeline)
+    return [finding.code for finding in result.findings], network.warning(View(result, timeline))
+
+
+def slowed_by_link(link_seconds, link="1gbit", gigabits=1):
+    """Its bytes add this long to each step's 10 ms."""
+    return training(0.01 + link_seconds, gigabits * WEIGHTS * link_seconds / 0.06, link)
+
+
+@pytest.mark.parametrize(
+    ("run", "words"),
+    [
+        (slowed_by_link(0.009), "1.7 times as fast on 10 Gbit/s as on this run's 1 Gbit/s. To check that, run it"),
+        (slowed_by_link(0.0036), "1.3 times as fast on 25 Gbit/s as on this run's 1 Gbit/s."),
+        (slowed_by_link(0.012, "500mbit,2ms", 0.5), "on 1 Gbit/s as on this run's 500 Mbit/s, with the same delay."),
+    ],
+)
+def test_under_a_link_that_is_costly_and_not_full_the_slowest_that_would_help_is_named(run, words):
+    codes, warning = closing_words(*run)
+    assert not codes and words in warning
+
+
+def test_no_faster_link_is_named_where_the_link_costs_little_or_is_a_finding():
+    assert closing_words(*slowed_by_link(0.002)) == closing_words(*training(0.0106, link="100gbit")) == ([], "")
+    assert closing_words(*slowed_by_link(0.06)) == (["exchange-bound"], "")
+
+
+def test_no_faster_link_is_named_where_a_finding_says_what_else_is_the_limit():
+    result, timeline = slowed_by_link(0.009)
+    result.findings = [Finding(code="slow-start", node=None, evidence="", advice="")]
+    assert "times as fast" in network.warning(View(result, timeline))
+    result.findings[0].code = "ps-bottleneck"
+    assert not network.warning(View(result, timeline))
+
+
+def test_what_longer_chunks_would_gain_is_not_put_down_to_the_link():
+    result, timeline = training(0.019, WEIGHTS / 4, link="1gbit", mode="async")
+    for time in timeline.worker_times.values():
+        time.examples, time.chunks, time.compute_seconds = 64 * 3000, 301, 30
+    timeline.chunk_bounds = ChunkBounds(10, 50, 1000)
+    assert all(1 / speed.ratio < network.WORTH_SAYING for speed in forecast(View(result, timeline))), "even its own"
+    assert not network.warning(View(result, timeline))
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from tfrig.common.link import format_rate
-from tfrig.findings.forecast import NoForecast, Traffic, forecast, measure_traffic
+from tfrig.common.link import Link, format_rate
+from tfrig.findings import EXPLAINED_BY
+from tfrig.findings.forecast import RATES, NoForecast, Traffic, forecast, measure_traffic
 from tfrig.findings.links import given_link
 from tfrig.findings.view import View
 from tfrig.host.text import format_bytes
@@ -52,15 +53,33 @@ def section(run: View) -> Section:
 
 
 def warning(run: View) -> str:
-    """For a run that looks healthier here than it would be on the slowest of the links."""
+    """For a run that a real link would slow, or that would gain from a faster link than it was given."""
     try:
-        found, slowed = measure_traffic(run), [speed for speed in forecast(run) if speed.ratio < WORTH_SAYING]
+        text = _gain_from_faster_link(run, link) if (link := given_link(run)) else _cost_of_real_links(run)
+        return text and f"{_moved(run, measure_traffic(run))}\n{text}\n"
     except NoForecast:
         return ""
-    if not slowed or given_link(run):
-        return ""
+
+
+def _cost_of_real_links(run: View) -> str:
+    slowed = [speed for speed in forecast(run) if speed.ratio < WORTH_SAYING]
     speeds = ", ".join(f"{speed.ratio:.0%} on {format_rate(speed.bits_per_second)}" for speed in slowed)
-    return f"{_moved(run, found)}\nForecast of the speed that real links would leave: {speeds}. Try --link 1gbit.\n"
+    return speeds and f"Forecast of the speed that real links would leave: {speeds}. Try --link 1gbit."
+
+
+def _gain_from_faster_link(run: View, link: Link) -> str:
+    """A link can cost half the speed before it counts as full."""
+    if {finding.code for finding in run.result.findings} & {"exchange-bound", *EXPLAINED_BY["exchange-bound"]}:
+        return ""  # the link is named already, or something else is the limit
+    # Forecast against forecast, so that what longer chunks would gain is not put down to the link.
+    own, *others = forecast(run, (link.bits_per_second, *RATES))
+    if not (faster := next((speed for speed in others if own.ratio / speed.ratio < WORTH_SAYING), None)):
+        return ""
+    delay = ", with the same delay" * bool(link.delay_seconds)
+    return (
+        f"Forecast: {faster.ratio / own.ratio:.1f} times as fast on {format_rate(faster.bits_per_second)} as on this "
+        f"run's {format_rate(link.bits_per_second)}{delay}. To check that, run it without --link."
+    )
 
 
 def _moved(run: View, found: Traffic) -> str:
