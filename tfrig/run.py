@@ -230,7 +230,7 @@ class Run:
 
     def _explain_early_end(self) -> str:
         if self._silent_seconds > SILENCE_SECONDS:
-            return f"The trainer gave no sign for {SILENCE_SECONDS} s, and was killed. See its log."
+            return f"The trainer sent nothing for {SILENCE_SECONDS} s, and was killed. See its log."
         return str(self._failure) if self._failure else self._trainer.explain_end()
 
 

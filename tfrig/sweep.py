@@ -27,7 +27,7 @@ class Size(NamedTuple):
     ps: int
 
     def __str__(self) -> str:
-        return format_size(self.workers, self.ps) if self.workers else "One plain process"
+        return format_size(self.workers, self.ps) if self.workers else "One process"
 
 
 class Sizes(NamedTuple):
@@ -46,7 +46,7 @@ def choose_sizes(workers: Sequence[int], ps: Sequence[int], capacity: int | None
     too_large = sorted({count for count in workers if capacity and count > capacity})
     if too_large and too_large[-1] > MAX_FORECAST_WORKERS:
         raise InputError(
-            f"This machine holds {capacity} workers, and forecasts go up to {MAX_FORECAST_WORKERS}. "
+            f"This machine has room for {capacity} workers, and forecasts go up to {MAX_FORECAST_WORKERS}. "
             f"Leave out {too_large[-1]}, or run it on Kubernetes."
         )
     run = set(workers) - set(too_large)
@@ -79,7 +79,7 @@ def run_sweep(sizes: Sizes, start: Callable[[Size], Run], seconds: float, tries_
         try:
             _, plain = _measure(Size(0, 0), start, seconds)
         except _NotMeasured:
-            say("  The script does not train without TF_CONFIG, so this is forecast.")
+            say("  The script does not train without TF_CONFIG, so the speed of one process is forecast.")
     sweep = summarise(plain, runs, forecast_workers)
     sweep.failure = failure
     page = folder / "sweep.html"

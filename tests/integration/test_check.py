@@ -67,7 +67,7 @@ def test_the_command_prints_a_checklist_names_the_line_and_fails_and_the_report_
     line = next(number for number, text in enumerate(script.read_text().splitlines(), 1) if "reduce_mean" in text)
     printed = rig.tfrig("check", "--on", "workers", "--workers", 2, script, status=1).stdout
     assert f"FAILED       loss-scale          at mean_loss.py:{line}\n" in printed
-    assert "1 check failed, 3 passed, and 1 could not be made." in printed
+    assert "1 check failed, 3 passed, and 1 could not be run." in printed
 
     saved = Result.model_validate(rig.json("report"))
     assert (saved.status, saved.steps, saved.examples) == ("finished", 64, 4096)  # without the run on one worker
@@ -81,7 +81,7 @@ def test_a_script_that_takes_no_step_passes_nothing(quick_rig, tmp_path):
     (script := tmp_path / "idle.py").write_text("print('no training here')")
     result = quick_rig.cluster().check(script, on="workers").wait()
     assert (result.status, {check.status for check in result.checks}) == ("finished", {"not-checked"})
-    with pytest.raises(AssertionError, match="No check could be made"):
+    with pytest.raises(AssertionError, match="No check could be run"):
         assert_correct(result)
 
 

@@ -82,7 +82,7 @@ def test_gpu_workers_that_only_wait_are_stopped_after_the_chief(run, nvml, monke
     monkeypatch.setenv("STAND_IN_USE", str(others_use))
     result, _ = run(SERVES.format(waiting), "all", sees_gpu=True)
     assert result.status == "finished", result.error
-    assert "copies that are idle are stopped" in capsys.readouterr().err
+    assert "the idle tasks are stopped" in capsys.readouterr().err
 
 
 def test_a_script_that_runs_alone_has_gpu_figures(run, nvml, monkeypatch):

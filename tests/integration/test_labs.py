@@ -34,9 +34,9 @@ def test_the_labs_are_listed_with_their_questions(user):
 
 def test_correctness_shows_three_faults_and_then_none(user, quick_rig):
     codes, read = run_small("correctness", user.runs)
-    assert codes == {"three faults": {"duplicate-data", "replicas-differ", "loss-scale"}, "without mean": set()}
+    assert codes == {"three faults": {"duplicate-data", "replicas-differ", "loss-scale"}, "loss-scale fixed": set()}
     assert read("three faults", "error-0.json") != read("three faults", "error-1.json")
-    assert read("without mean", "error-0.json") == read("without mean", "error-1.json")
+    assert read("loss-scale fixed", "error-0.json") == read("loss-scale fixed", "error-1.json")
 
 
 @pytest.mark.measures_load

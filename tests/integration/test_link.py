@@ -110,7 +110,8 @@ def test_a_full_link_is_named_and_loses_no_heartbeat(docker_rig, script, options
     findings = {finding.code: finding for finding in result.findings}
     assert findings.keys() <= {"exchange-bound", "large-transfer"}
     finding = findings["exchange-bound"]
-    assert finding.node in docker_rig.node_names(role) and "of 50 Mbit/s, is full" in finding.evidence
+    assert finding.node in docker_rig.node_names(role)
+    assert f"50 Mbit/s link of {finding.node} is saturated" in finding.evidence
 
 
 @pytest.mark.long

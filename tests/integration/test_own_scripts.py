@@ -82,7 +82,7 @@ def test_a_session_program_that_knows_no_chief_runs_until_its_first_worker_ends(
     assert (result.status, result.script_exit_code) == ("finished", 0), result.error
     printed = capsys.readouterr()
     assert [event.kind for event in result.events] == ["no-chief"] and "| step 2" in printed.out
-    assert "copies that are idle are stopped" in printed.err
+    assert "the idle tasks are stopped" in printed.err
 
 
 def test_every_node_has_the_scripts_surroundings_and_the_first_failure_stops_the_rest(rig, tmp_path):

@@ -1,4 +1,4 @@
-"""The scores in docs/findings.md and check.md. TFRIG_TEST_RECORD names a folder for the evidence."""
+"""The scores in docs/reference/profiling.md. TFRIG_TEST_RECORD names a folder for the evidence."""
 
 import json
 import os

@@ -31,7 +31,8 @@ def test_an_endless_script_is_measured_alone_and_on_a_cluster_and_forecast_beyon
     for row in rows.values():
         assert row["examples_per_second"] == pytest.approx(256 * row["steps_per_second"], rel=0.03)
         assert row["speedup"] == pytest.approx(row["examples_per_second"] / rows[0]["examples_per_second"])
-    assert "global batch is fixed" in done.stderr and "What limits 64 workers is the round trips" in done.stderr
+    assert "global batch is fixed" in done.stderr
+    assert "With 64 workers, the bottleneck is all-reduce latency" in done.stderr
     assert sweep["recommendation"] in done.stderr
 
     results = [explain(RunFolder(folder))[0] for folder in set(rig.runs.glob("2*")) - runs_before]

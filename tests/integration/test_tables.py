@@ -68,7 +68,7 @@ def test_labels_of_minus_and_plus_one_train_under_a_cross_entropy(quick_rig, tmp
 
 
 @pytest.mark.parametrize(
-    ("y", "guess"), [(np.arange(1000) % 10 == 0, "commonest class"), (np.arange(1000) / 7, "mean")]
+    ("y", "guess"), [(np.arange(1000) % 10 == 0, "most common class"), (np.arange(1000) / 7, "mean")]
 )
 def test_a_label_that_the_inputs_do_not_bear_on_gets_not_learning(quick_rig, tmp_path, y, guess):
     np.savez(data := tmp_path / "noise.npz", x=np.random.default_rng(0).normal(size=(1000, 4)), y=y)

@@ -127,7 +127,7 @@ def test_a_breakpoint_on_each_worker_gives_a_prompt_in_the_terminal(rig, script)
             process.kill()
             os.close(terminal)
             os.close(theirs)
-    assert "went on with 70" in seen and "went on with 71" in seen and "stood at a breakpoint" in seen
+    assert "went on with 70" in seen and "went on with 71" in seen and "paused at a breakpoint" in seen
 
 
 def test_a_breakpoint_without_a_terminal_says_so(quick_rig, script):

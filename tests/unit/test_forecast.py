@@ -129,7 +129,7 @@ def test_the_report_marks_the_forecast_as_one_and_shows_a_nodes_name_as_text():
     result, timeline = training()
     result.nodes[0].name, timeline.samples["<b>ps"] = "<b>ps", timeline.samples.pop("ps-1")
     text = render_report([(result, timeline)]).partition('id="network"')[2].partition("</section>")[0]
-    assert all(words in text for words in ("not measured", "It assumes", "25 Gbit/s", "14%", "link of &lt;b&gt;ps"))
+    assert all(words in text for words in ("not measured", "It assumes", "25 Gbit/s", "14%", "through &lt;b&gt;ps"))
 
 
 def test_a_run_that_a_real_link_would_slow_is_told_so():
@@ -198,7 +198,8 @@ def test_on_recorded_scripts_a_faster_link_is_never_slower_and_none_beats_no_lin
 def test_exchange_bound_names_the_link_that_is_full():
     (finding,) = find(*training(0.07, link="1gbit"))
     assert (finding.code, finding.node) == ("exchange-bound", "ps-1")
-    assert "of 1 Gbit/s, is full: it was sending for 43%" in finding.evidence and "another ps" in finding.advice
+    assert "1 Gbit/s link of ps-1 is saturated: it was sending for 43%" in finding.evidence
+    assert "another ps" in finding.advice
 
 
 def test_a_link_with_room_or_with_busy_workers_is_not_named():

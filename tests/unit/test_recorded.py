@@ -52,7 +52,7 @@ def test_its_control_gets_none(case):
         ("session_divides_by_zero", ["'step': 0, 'cost': np.float32(nan)", "never finite"]),
         ("mirrored_own_addresses", ["replaced TF_CONFIG", "localhost:2345"]),
         ("mirrored_one_step_more", ["worker_1 waits for", "worker_2 was in Python at"]),
-        ("session_server_never_starts", ["Nothing serves ps 0", "never started its server"]),
+        ("session_server_never_starts", ["No server is running for ps 0", "never started its server"]),
         ("coordinator_thread_left", ["cannot exit", "daemon=True"]),
         ("session_slow_upload", ["little CPU"]),
         ("fit_outside_the_scope", ["exchanged nothing"]),

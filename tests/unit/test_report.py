@@ -45,7 +45,7 @@ def test_the_verdict_comes_first_with_the_error_and_every_part_of_a_finding():
     name, verdict = next(iter(sections(render_report([(result, timeline)])).items()))
     assert name == "verdict"
     assert re.search("Failed.*The ps died.*straggler.*worker-7.*It did 9%.*Lift its quota", verdict, re.DOTALL)
-    assert "no finding" not in verdict
+    assert "No problems found" not in verdict
 
 
 def test_a_run_with_nothing_measured_says_so_and_draws_nothing():
@@ -54,7 +54,7 @@ def test_a_run_with_nothing_measured_says_so_and_draws_nothing():
     page = render_report([(result, Timeline())])
     assert list(sections(page)) == ["verdict", "network", "nodes", "settings"]
     assert "no forecast" in sections(page)["network"]
-    assert "Nothing could be examined." in page and "no finding" not in page
+    assert "Nothing could be checked." in page and "No problems found" not in page
     assert "Not measured." in page
     assert "<svg" not in page
 
@@ -63,7 +63,7 @@ def test_a_node_without_samples_is_not_drawn_as_idle():
     result, timeline = run()
     result.nodes.append(NodeResult(name="plain", role="worker"))
     assert [(lane.note, lane.values is None) for lane in cpu_lanes(result, timeline)] == [
-        ("mean 0.50, allowed 2", False),
+        ("mean 0.50, limit 2", False),
         ("not measured", True),
     ]
 
@@ -72,7 +72,7 @@ def test_the_mean_leaves_out_set_up_and_a_changed_allowance_is_named():
     result, timeline = run(setup_seconds=5)
     later = [Sample(t, 5 + (t - 5) / 4, allowed_cpus=1 / 3) for t in tenths(5, 10)]
     timeline.samples["worker-1"] = steady(1, tenths(0, 4), allowed_cpus=1) + later
-    assert cpu_lanes(result, timeline)[0].note == "mean 0.25, allowed 0.33 to 1"
+    assert cpu_lanes(result, timeline)[0].note == "mean 0.25, limit 0.33 to 1"
 
 
 def test_names_from_users_stay_text_everywhere():
@@ -182,7 +182,7 @@ def test_a_time_without_samples_is_left_blank_in_the_chart():
 def test_thousands_of_weights_give_the_largest_and_the_rest_by_task():
     weights = {f"w{n}": {f"ps-{n % 2 + 1}": 1} for n in range(1000)}
     weights |= {f"large{n}": {"ps-1": 100 + n} for n in range(WEIGHTS_SHOWN)}
-    first, *_, rest = table = weight_rows(Timeline(weights=weights))
+    first, *_, rest = table = weight_rows(run()[0], Timeline(weights=weights))
     assert len(table) == WEIGHTS_SHOWN + 1
     assert first == ("large39", "139 B", ["ps-1"])
     assert rest == ("1,000 smaller weights", "1 KiB", ["ps-1 (500 B)", "ps-2 (500 B)"])

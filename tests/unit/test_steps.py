@@ -109,7 +109,8 @@ def test_a_script_whose_steps_were_not_seen_is_not_said_to_be_free_of_slow_input
     result, timeline = made_up(on="workers")
     result.config |= change
     examined, unexamined = coverage(View(result, timeline))
-    assert "input" not in examined and {"input", "Python", "communication"} <= set(unexamined[reason])
+    assert "slow input" not in examined
+    assert {"slow input", "slow Python", "slow communication"} <= set(unexamined[reason])
 
 
 def test_growth_that_may_be_a_filling_cache_is_no_finding_and_is_not_said_to_be_examined():

@@ -1,6 +1,6 @@
 """Checks: whether a script trains correctly. Each is a pure function of what its probes saw in a saved run.
 
-docs/check.md describes them, and ps/tfrig_ps/profiler/injected/probes gathers the evidence.
+docs/reference/findings.md describes them, and ps/tfrig_ps/profiler/injected/probes gathers the evidence.
 """
 
 from tfrig.checks import duplicate_data, loss_scale, replicas_differ, restore_incomplete, weights_reset
@@ -41,9 +41,9 @@ def run_checks(result: Result, timeline: Timeline) -> tuple[list[Check], list[Fi
 
 def _outcome(code: str, run: Probed) -> Outcome:
     if code in _ONLY_UNDER_CHECK and not run.is_check:
-        return NotChecked("That needs `tfrig check`.")
+        return NotChecked("Only `tfrig check` runs this check.")
     if errors := [error.name for copy in run.copies.values() for error in copy.errors]:
-        return NotChecked(f"A probe of tfrig's failed with {errors[0]}. logs/debug.log has its traceback.")
+        return NotChecked(f"tfrig's instrumentation failed with {errors[0]}. logs/debug.log has its traceback.")
     if not run.trainers and code != "restore-incomplete":
         return NotChecked("No training step was seen.")
     outcome = CHECKS[code](run)

@@ -21,8 +21,8 @@ from tfrig.common.evidence import PipelineStage, SourceLine
 #: Workers that share this much of a pass each read the whole data.
 WHOLE_SHARE = 0.9
 _SHARD = (
-    "Give each worker a part of its own: `dataset.shard(context.num_input_pipelines, context.input_pipeline_id)` in a "
-    "dataset function, or else the number of workers and this task's index."
+    "Give each worker its own shard. In a dataset function, call `dataset.shard(context.num_input_pipelines, "
+    "context.input_pipeline_id)`. Elsewhere, pass the number of workers and this task's index."
 )
 
 
@@ -119,9 +119,11 @@ def _cause_of_same_data(run: Probed, layout: Layout) -> tuple[str, str, SourceLi
         return cause, _SHARD, shard.line if shard else layout.source_line()
     if shuffle and shuffle.order:
         cause = "tf.random.set_seed gives" if shuffle.seed_line else "One seed gives"
-        advice = "Under a ps, let each worker shuffle the whole data in its own way: leave out that seed."
+        advice = "With parameter servers, each worker should shuffle all the data differently: leave out that seed."
         return f"{cause} every worker's shuffle the same order.", advice, shuffle.seed_line or shuffle.line
-    advice = "Under a ps, each worker reads the whole data. Shuffle it without a seed, so that each has its own order."
+    advice = (
+        "With parameter servers, each worker reads all the data. Shuffle it without a seed, so their orders differ."
+    )
     cause = "Nothing shuffles the data." if layout.stages and not shuffle else ""
     return cause, advice, shard.line if shard else layout.source_line()
 
@@ -134,7 +136,7 @@ def _wrong_shards(streams: dict[str, Stream], layout: Layout) -> Failed | None:
     if shuffle := layout.disagreeing_shuffle():
         seed = "a seed that differs between workers" if shuffle.order else "no seed"
         return Failed(
-            f"The data is shuffled with {seed}, and then sharded. So each worker takes its part of another order, and "
+            f"The data is shuffled with {seed}, and then sharded. So each worker shards a different order, and "
             f"an epoch repeats some examples and misses others. {_overlap_text(streams)}".strip(),
             "Give that shuffle one seed on all workers, or shard first and shuffle afterwards. `list_files` shuffles "
             "too, unless it is given shuffle=False.",
@@ -167,7 +169,7 @@ def _overlap(run: Probed, streams: dict[str, Stream], layout: Layout) -> Failed 
     evidence = _overlap_text(streams)
     if layout.shards:
         advice = "Shard data that has the same order on all workers: seed any shuffle before that, and sort any files."
-        return Failed(f"{evidence} So an epoch misses others.", advice, layout.source_line() or run.step_line)
+        return Failed(f"{evidence} So an epoch misses other examples.", advice, layout.source_line() or run.step_line)
     if not run.is_synchronous or any(stage.is_endless for stage in layout.stages):
         return None
     if layout.stages:
@@ -176,7 +178,7 @@ def _overlap(run: Probed, streams: dict[str, Stream], layout: Layout) -> Failed 
     has_whole_pass = first_pass_length(first) < len(first)
     if has_whole_pass and found.shared < WHOLE_SHARE * found.examples:
         advice = "Split data that has the same order on all workers: give any shuffle before that one seed."
-        return Failed(f"{evidence} So an epoch misses others.", advice, run.step_line)
+        return Failed(f"{evidence} So an epoch misses other examples.", advice, run.step_line)
     return None
 
 

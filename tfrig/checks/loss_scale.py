@@ -29,7 +29,9 @@ def check(run: Probed) -> Outcome:
         if size.is_plain_mean():
             outcomes.append(_plain_mean(size))
         elif not reference or len(reference.terms) != len(size.terms):
-            outcomes.append(NotChecked("That needs a run on one worker, and the script took no such step there."))
+            outcomes.append(
+                NotChecked("This needs a comparison run on one worker, where the script took no such step.")
+            )
         else:
             pairs = zip(size.terms, reference.terms, strict=True)
             outcomes += [_compare(run, size, reference, *pair, workers) for pair in pairs]
@@ -40,7 +42,7 @@ def _plain_mean(size: UpdateSize) -> Outcome:
     batch = "the global batch" if size.loss.replicas > 1 else "one batch"
     if size.factor is None:
         return Passed(f"The loss is the mean of {batch}. What is then done to its gradients could not be followed.")
-    return Passed(f"Each update is that of the mean loss of {batch}.")
+    return Passed(f"Each update uses the gradient of the mean loss of {batch}.")
 
 
 def _compare(
@@ -101,7 +103,7 @@ def _cause(
         return cause, "Scale it with tf.nn.scale_regularization_loss.", [term.term.added_at, scaled_at, reduced_at]
     cause = "Each worker takes the mean of its own batch, and their gradients are summed."
     advice = (
-        "Divide the sum of the losses by their count on all workers. For examples, tf.nn.compute_average_loss does "
-        "that."
+        "Divide the sum of the losses by their count on all workers, usually the global batch size, as "
+        "tf.nn.compute_average_loss does."
     )
     return cause, advice, [reduced_at] if term.term.reduction == "Mean" else [scaled_at, reduced_at]

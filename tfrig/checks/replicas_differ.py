@@ -90,7 +90,7 @@ def format_distance(distance: float) -> str:
 
 def check(run: Probed) -> Outcome:
     if not run.is_synchronous and not (run.is_check and run.result.config.get("on") == "workers"):
-        return NotChecked("Each weight has one copy: the script makes no MultiWorkerMirroredStrategy.")
+        return NotChecked("Each weight has one copy: the script does not use MultiWorkerMirroredStrategy.")
     if len(run.trainers) < 2:
         return NotChecked("Only one worker trained.")
     comparisons = compare(run)
@@ -100,7 +100,7 @@ def check(run: Probed) -> Outcome:
     differing = [one for one in comparisons if one.differs and not one.is_averaged_at_times()]
     if not differing:
         last = comparisons[0].points[-1]
-        subject = f"The {len(run.trainers)} workers' copies of {count_of(len(comparisons), 'weight')} of the step"
+        subject = f"The {len(run.trainers)} workers' copies of {count_of(len(comparisons), 'weight')}"
         if any(one.is_averaged_at_times() for one in comparisons):
             return Passed(f"{subject} moved apart and were made equal again, as in local SGD.")
         return Passed(f"{subject} were equal, up to step {last.steps or last.calls:,}.")
@@ -153,7 +153,7 @@ def _explain(run: Probed, differing: list[Comparison], compared: int) -> Failed:
     copy = run.trainers[first_node]
     lines = [one.line for one in copy.updates if one.key == weight.key] + [one.line for one in copy.applications]
     applied_at = next(filter(None, lines), None)
-    return Failed(f"{evidence} The steps change it differently on each.", advice, applied_at or run.step_line)
+    return Failed(f"{evidence} Each worker updates it differently.", advice, applied_at or run.step_line)
 
 
 def _unequal_assignment(

@@ -43,14 +43,14 @@ def _judge(restore: Restore) -> Failed | None:
     if not assigned:
         evidence = (
             f"None of the model's {count_of(len(weights), 'weight')} got a value, though the file holds "
-            f"{len(restore.stored_shapes)}. The model keeps what it had."
+            f"{len(restore.stored_shapes)}. The model keeps its previous values."
         )
         return Failed(evidence, _SAME_NAMES, restore.line)
 
     if lost := _lost_matrices(restore):
         evidence = (
             f"Only {len(assigned)} of the model's {len(weights)} weights got a value. The file holds values for "
-            f"others, such as {some_of(lost)}, and nothing took them."
+            f"others, such as {some_of(lost)}, and they were not restored."
         )
         return Failed(evidence, _SAME_NAMES, restore.line)
 
@@ -59,7 +59,7 @@ def _judge(restore: Restore) -> Failed | None:
         if not _MOVING_STATISTIC.search(weight.name):
             is_layer_assigned = weight.is_assigned  # a layer makes its statistics after its other weights
         elif is_layer_assigned and not weight.is_assigned:
-            evidence = f"{weight.name} got no value, though the weights around it did. So the model predicts otherwise."
+            evidence = f"{weight.name} got no value, though the weights around it did. So the predictions change."
             advice = "Save and restore all of the model's variables, and not only the trainable ones."
             return Failed(evidence, advice, restore.line)
     return None

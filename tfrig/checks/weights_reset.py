@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import groupby
 
 from tfrig.checks.outcome import Failed, NotChecked, Outcome, Passed, Probed, count_of, some_of
+from tfrig.common.chief import as_sentence, node_phrase
 from tfrig.common.evidence import Evidence, Reset
 
 #: Another worker is training if it has ended a step within this time. Counts are up to half a second old.
@@ -22,7 +23,7 @@ def check(run: Probed) -> Outcome:
     if any(copy.skips for copy in run.copies.values()):
         return NotChecked("The script assigns its weights too often to look at each value.")
     steps = f"In {count_of(run.result.steps, 'step')}, no" if run.result.steps else "No"
-    return Passed(f"{steps} initializer ran on trained weights, and no step counter fell.")
+    return Passed(f"{steps} initializer ran on trained weights, and no step counter went back.")
 
 
 def _own_reset(_run: Probed, node: str, copy: Evidence) -> Failed | None:
@@ -38,7 +39,7 @@ def _own_reset(_run: Probed, node: str, copy: Evidence) -> Failed | None:
         is_new_head = len(names) == 1 and reset.model_matrices > 1
         # Going back to the first values once is how a script undoes a warm-up step or a search for the learning rate.
         if times > 1 or not (is_new_head or reset.is_rollback):
-            evidence = f"{some_of(names)} got initial values again, which wiped what training or a restore had given."
+            evidence = f"{some_of(names)} got initial values again, which erased the trained or restored ones."
             repeats = f" That happened {times} times." if times > 1 else ""
             return Failed(evidence + repeats, _ONCE, reset.line, node)
     return None
@@ -49,8 +50,10 @@ def _others_reset(run: Probed, node: str, copy: Evidence) -> Failed | None:
     for number, reset in enumerate(copy.resets):
         others = _others_training(run, node, reset.at, any_time_before=number == 0)
         if reset.is_shared and others:
-            evidence = f"{node} initialised {some_of(sorted(reset.weights))} after {some_of(others)} had trained them."
-            return Failed(f"{evidence} That wiped what they had learnt.", _ONCE, reset.line, node)
+            who = as_sentence(node_phrase(run.result, node))
+            trained_by = some_of([node_phrase(run.result, other) for other in others])
+            evidence = f"{who} initialised {some_of(sorted(reset.weights))} after {trained_by} had trained them."
+            return Failed(f"{evidence} That erased what they had learnt.", _ONCE, reset.line, node)
     return None
 
 
@@ -63,8 +66,8 @@ def _fall(run: Probed, node: str, copy: Evidence) -> Failed | None:
         if is_recovery and not undoes_others:
             continue
         evidence = (
-            f"{fall.counter} fell from {fall.before:,} to {fall.after:,}, and training went on. Schedules and "
-            "checkpoints' numbers go by it."
+            f"{fall.counter} fell from {fall.before:,} to {fall.after:,}, and training went on. Learning-rate "
+            "schedules and checkpoint numbers depend on it."
         )
         if fall.is_restore:
             advice = "That restore also undoes the steps between. Restore once, before training and on the chief alone."

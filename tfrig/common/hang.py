@@ -1,5 +1,6 @@
 """Who waits for whom in a script that stands still. The trainer says it at once, and the findings again at the end."""
 
+from tfrig.common.chief import as_sentence, describe_tasks, task_phrase
 from tfrig.common.result import Finding
 from tfrig.common.stacks import NEEDS_OTHERS, PendingOp, Position, Snapshot, Stack
 from tfrig.common.text import listed
@@ -29,9 +30,9 @@ def explain_hang(snapshot: Snapshot) -> Finding:
         f"No progress for {snapshot.still_seconds:.0f} s.",
         cause,
         _pending_op(waiting, scripts),
-        snapshot.describe(),
+        describe_tasks(snapshot),
     ]
-    evidence = " ".join(sentence for sentence in sentences if sentence)
+    evidence = " ".join(as_sentence(sentence) for sentence in sentences if sentence)
     ending = [p for p in scripts if p.main and p.main.activity in ("eager", "exit") and len(p.threads) == 1]
     if ending and all(p in ending or p.finished or p in waiting for p in scripts):
         advice += _AUTOTUNE
@@ -53,6 +54,10 @@ def _blocked_producer(position: Position) -> Stack | None:
         return None
     producers = [thread for thread in position.threads[1:] if thread.activity == "callback" and thread.where]
     return producers[0] if producers else None
+
+
+def _names(positions: list[Position]) -> str:
+    return listed([task_phrase(position) for position in positions])
 
 
 def _describe_op(op: PendingOp) -> str:
@@ -80,7 +85,7 @@ def _missing_tokens(snapshot: Snapshot, waiting: list[Position]) -> Finding | No
         return None
     evidence = (
         f"No progress for {snapshot.still_seconds:.0f} s. Every replica waits for a token of SyncReplicasOptimizer, "
-        f"and none comes. The pending op is {_describe_op(tokens[0])}. {snapshot.describe()}"
+        f"and none comes. The pending op is {_describe_op(tokens[0])}. {as_sentence(describe_tasks(snapshot))}"
     )
     advice = (
         "Tokens are made by the optimizer's hook, so open each session with hooks=[optimizer.make_session_run_hook("
@@ -92,7 +97,7 @@ def _missing_tokens(snapshot: Snapshot, waiting: list[Position]) -> Finding | No
 
 def _nobody_serves(snapshot: Snapshot) -> str:
     tasks = [f"{task} ({address})" for task, address in snapshot.absent.items()]
-    return f"Nothing serves {listed(tasks)}."
+    return f"No server is running for {listed(tasks)}."
 
 
 def _replaced_tf_config(snapshot: Snapshot, waiting: list[Position]) -> Cause | None:
@@ -103,7 +108,7 @@ def _replaced_tf_config(snapshot: Snapshot, waiting: list[Position]) -> Cause | 
             unserved = f" {_nobody_serves(snapshot)}" if snapshot.absent else ""
             advice = (
                 "Use the TF_CONFIG that tfrig gives each node. A strategy waits until every task that is listed "
-                "answers, and localhost is another place on each node."
+                "answers, and localhost is a different host on each node."
             )
             return position, f"The script replaced TF_CONFIG.{unserved}", advice
     return None
@@ -113,15 +118,13 @@ def _absent_server(snapshot: Snapshot, waiting: list[Position]) -> Cause | None:
     if not (snapshot.absent and waiting):
         return None
     late = [position for position in snapshot.positions if position.task in snapshot.absent]
-    why = (
-        f" {listed([position.node for position in late])} never started its server, or has stopped it." if late else ""
-    )
+    why = f" {as_sentence(_names(late))} never started its server, or has stopped it." if late else ""
     at_a_line = [position for position in late if position.main and position.main.where]
     advice = (
         "Every task in TF_CONFIG must build the strategy or start a tf.distribute.Server, and keep it running. "
-        "See what holds that task up."
+        "Find out what blocks that task."
     )
-    cause = f"{waiting[0].node} waits for a task that is not there. {_nobody_serves(snapshot)}{why}"
+    cause = f"{task_phrase(waiting[0])} waits for a task that is not there. {_nobody_serves(snapshot)}{why}"
     return (at_a_line or waiting)[0], cause, advice
 
 
@@ -131,13 +134,13 @@ def _cause_in_stacks(scripts: list[Position], waiting: list[Position]) -> Cause:
     workers = [p for p in waiting if p.task and p.task.startswith("worker")]
     if workers and (away := [p for p in others if p.task and p.task.startswith("worker")]):
         at_a_line = [position for position in away if position.main and position.main.where]
-        cause = f"{listed([p.node for p in workers])} waits for {listed([p.node for p in away])}."
+        cause = f"{_names(workers)} {'waits' if len(workers) == 1 else 'wait'} for {_names(away)}."
         return (at_a_line or workers)[0], cause, _SAME_STEPS
     if len({position.main for position in workers}) > 1:
         return workers[0], "The workers wait for each other, in different calls.", _SAME_STEPS
     if waiting:
         advice = (
-            "A call into TensorFlow does not return. Look for an op in it that waits for what never comes: an empty "
+            "A call into TensorFlow does not return. Look for an op in it that can block for ever, on an empty "
             "queue, an input pipeline, a task that is gone, or a collective op that the workers do not agree on."
         )
         return waiting[0], "", advice
@@ -145,13 +148,13 @@ def _cause_in_stacks(scripts: list[Position], waiting: list[Position]) -> Cause:
     for position in running:
         if position.main and position.main.activity == "exit":
             if threads := [stack.describe() for stack in position.threads[1:]]:
-                cause = f"{position.node} has reached its end, and cannot exit while a thread is {threads[0]}."
+                cause = f"{task_phrase(position)} has reached its end, and cannot exit while a thread is {threads[0]}."
                 return position, cause, "End that thread, or start it with daemon=True."
             advice = (
                 "Python or TensorFlow is stuck while shutting down. End the threads and processes that the script "
                 "started, and delete its iterators, or end with os._exit(0) once all is saved."
             )
-            return position, f"{position.node} has reached its end, and cannot exit.", advice
+            return position, f"{task_phrase(position)} has reached its end, and cannot exit.", advice
     first = next((p for p in running if p.main and p.main.activity != "serve"), (running or scripts)[0])
     if first.state == "unknown":
         return first, "", "Its stacks could not be read, so see its last output."

@@ -1,7 +1,7 @@
 """Findings: why a run was slow, stuck or did not learn. Everything here is a pure function of a saved run.
 
 Each rule takes a `View` of the run and yields candidates, with the time that each cost. `find` drops the cheap ones
-and those that are only symptoms of another. docs/findings.md describes the codes.
+and those that are only symptoms of another. docs/reference/findings.md describes the codes.
 """
 
 import math

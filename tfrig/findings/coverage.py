@@ -7,7 +7,11 @@ from tfrig.findings.memory_rules import may_be_a_filling_cache
 from tfrig.findings.view import View
 
 #: The subjects of the checks that every run makes.
-_CHECKED = {"replicas-differ": "equal replicas", "restore-incomplete": "restores", "weights-reset": "resets"}
+_CHECKED = {
+    "replicas-differ": "diverging replicas",
+    "restore-incomplete": "incomplete restores",
+    "weights-reset": "reset weights",
+}
 
 
 class Coverage(NamedTuple):
@@ -32,10 +36,10 @@ def _training_obstacles(run: View) -> dict[str, str | None]:
     baseline = run.timeline.baseline
     can_compare = baseline is not None and baseline.examples >= thresholds.MIN_TEST_EXAMPLES
     return {
-        "learning": None if can_compare else "there was no test score to compare with a guess",
-        "input": too_short,
-        "communication": too_short,
-        "the load of the nodes": no_counters or too_short,
+        "failure to learn": None if can_compare else "there was no test score to compare with a baseline",
+        "slow input": too_short,
+        "slow communication": too_short,
+        "uneven load": no_counters or too_short,
         "memory growth": no_counters or too_short,
     }
 
@@ -55,26 +59,27 @@ def _script_obstacles(run: View) -> dict[str, str | None]:
 
     obstacles = {
         "hangs": None,
-        "the loss": None if profile.has_printed_loss else "none was found in the output",
-        "input": no_steps or no_traces,
-        "Python": no_steps or no_stacks,
+        "a diverging loss": None if profile.has_printed_loss else "no loss was found in the script's output",
+        "slow input": no_steps or no_traces,
+        "slow Python": no_steps or no_stacks,
         "retracing": no_steps,
     }
     if run.launch_mode != "single":
-        obstacles["communication"] = no_steps or no_traces
-        obstacles["the load of the nodes"] = no_counters
+        obstacles["slow communication"] = no_steps or no_traces
+        obstacles["uneven load"] = no_counters
     obstacles["memory growth"] = no_counters or _too_short(
         run.work.seconds, thresholds.WARM_UP_SECONDS + thresholds.MIN_SECONDS
     )
     if may_be_a_filling_cache(run):
         obstacles["memory growth"] = "it grew throughout, as a cache() does until its first epoch ends"
     if run.why_untimed:
-        obstacles |= {subject: run.why_untimed for subject in obstacles if subject not in ("hangs", "the loss")}
+        untimed = ("hangs", "a diverging loss")
+        obstacles |= {subject: run.why_untimed for subject in obstacles if subject not in untimed}
     obstacles |= {_CHECKED[check.name]: None for check in run.result.checks if check.status == "passed"}
     if run.launch_mode != "single":
-        obstacles |= dict.fromkeys(("duplicate data", "the loss's scale"), "that needs `tfrig check`")
+        obstacles |= dict.fromkeys(("duplicate data", "a wrongly scaled loss"), "use `tfrig check`")
     return obstacles
 
 
 def _too_short(seconds: float, needed: float = thresholds.MIN_SECONDS) -> str | None:
-    return f"that needs {needed:.0f} s of training" if seconds < needed else None
+    return f"training took less than {needed:.0f} s" if seconds < needed else None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from statistics import fmean
 
+from tfrig.common.chief import node_phrase
 from tfrig.common.profile import ALL_WORKERS, OpTime
 from tfrig.common.text import format_bytes, format_seconds, listed
 from tfrig.findings import thresholds
@@ -22,7 +23,7 @@ _SPARSE_OP = re.compile("ResourceGather|Scatter")
 
 def _how_to_exchange_less(run: View) -> str:
     if run.launch_mode:
-        return "take more steps or a larger batch for each exchange"
+        return "use a larger batch, or take several local steps between exchanges of weights"
     if run.result.config.get("local_steps") == "auto":
         return "raise --local-steps or --worker-batch-size, which can cost accuracy"
     return "use --local-steps auto"
@@ -51,10 +52,10 @@ def ps_bottleneck(run: View) -> Iterator[Candidate]:
         is_busiest = all(run.cpus(name, span) >= 2 * run.cpus(worker, span) for worker in run.workers)
         is_saturated = load >= thresholds.SATURATED or (is_busiest and run.demand(name, span) >= 1)
         if (is_saturated or is_throttled) and worker_load < thresholds.WAITING:
-            remedy = "Lift its CPU quota" if is_throttled else "Add a ps with --ps"
+            remedy = "Raise its CPU quota" if is_throttled else "Add a ps with --ps"
             evidence = (
-                f"It used {load:.0%} of its {run.allowed_cpus(name, span):.2g} CPUs, while no worker used over "
-                f"{worker_load:.0%} of its own."
+                f"This parameter server used {load:.0%} of its {run.allowed_cpus(name, span):.2g} CPUs, while no "
+                f"worker used over {worker_load:.0%} of its own."
             )
             advice = f"{remedy}, or {_how_to_exchange_less(run)}."
             where = None
@@ -118,11 +119,11 @@ def ps_imbalance(run: View) -> Iterator[Candidate]:
         return
     share = most / mean / len(names)
     if has_traffic:
-        evidence = f"It had {share:.0%} of the traffic of the {len(names)} ps tasks ({format_bytes(most)}/s)."
+        evidence = f"This ps handled {share:.0%} of the traffic of the {len(names)} ps tasks ({format_bytes(most)}/s)."
     else:
-        evidence = f"It had {share:.0%} of the CPU time of the {len(names)} ps tasks."
+        evidence = f"This ps used {share:.0%} of the CPU time of the {len(names)} ps tasks."
     advice = (
-        "Dealing whole variables in turn can put all the large ones on one ps. Split them with a "
+        "Round-robin placement can put all the large variables on one ps. Split them with a "
         "variable_partitioner, or place them by size."
     )
     cost_share = (1 - mean / most) * thresholds.EXCHANGE_SHARE
@@ -147,7 +148,7 @@ def exchange_bound(run: View) -> Iterator[Candidate]:
         found = _counted_exchange(run)
     if found:
         if use := busiest_link(run):
-            found.finding.evidence += f" {use.describe()}"
+            found.finding.evidence += f" {use.describe(run)}"
         yield found
 
 
@@ -158,15 +159,15 @@ def full_link(run: View) -> Iterator[Candidate]:
         return
     load = run.max_worker_load(use.span)
     if load < thresholds.WAITING:
-        advice = _sentence(f"{_how_to_exchange_less(run)}, or rent a faster link")
+        advice = _sentence(f"{_how_to_exchange_less(run)}, or get a faster link")
         if is_shared_by_workers(run, use.node):
-            advice += " All workers share this one, so another ps would spread its load."
+            advice += " All workers share this link, so another ps would spread its load."
         yield candidate(
             "exchange-bound",
             use.node,
             use.span,
             cost_share=1 - load,
-            evidence=f"{use.describe()} No worker was busy over {load:.0%} of the time.",
+            evidence=f"{use.describe(run)} No worker was busy over {load:.0%} of the time.",
             advice=advice,
             where=run.profile.driving_line(use.node, use.span),
         )
@@ -208,8 +209,8 @@ def _exchange_in_steps(run: View, by_worker: dict[str, Shares]) -> Candidate | N
     )
     with suppress(NoForecast):  # its steps or its bytes were not counted
         moved = measure_traffic(run).workload.worker.total
-        evidence += f" Each moves {format_bytes(moved, fine=True)} in a step."
-    advice = "Take a larger batch or more steps for each exchange."
+        evidence += f" Each transfers {format_bytes(moved, fine=True)} per step."
+    advice = _sentence(_how_to_exchange_less(run))
     # One process would have only the compute, input and Python of one worker's step to do.
     if len(by_worker) * (mean.compute + mean.input + mean.python) < 1:
         advice += " For steps this small, one process is faster than these workers together."
@@ -229,7 +230,8 @@ def _counted_exchange(run: View) -> Candidate | None:
     if not min(traffic.values()) >= 10 * thresholds.MIN_BYTES_PER_SECOND:
         return None
     worst = max(traffic, key=lambda name: traffic[name])
-    evidence = f"It moved {format_bytes(traffic[worst])}/s, and no worker was busy over {demand:.0%} of the time."
+    rate = format_bytes(traffic[worst])
+    evidence = f"This worker transferred {rate}/s, and no worker was busy over {demand:.0%} of the time."
     advice = _sentence(_how_to_exchange_less(run))
     return candidate("exchange-bound", worst, run.work, cost_share=1 - demand, evidence=evidence, advice=advice)
 
@@ -265,25 +267,26 @@ def _large_tensor(run: View, compute: float) -> Candidate | None:
         route = f"between {listed(run.workers)}"
     else:
         what = f"The variable {origin.variable}" if origin.variable else f"The tensor {top.tensor}"
-        route = f"from {top.source} to {listed(sorted(flow.target for flow in flows))}"
+        targets = sorted(node_phrase(run.result, flow.target) for flow in flows)
+        route = f"from {node_phrase(run.result, top.source)} to {listed(targets)}"
     per_second = sum(flow.per_second for flow in flows)
-    evidence = f"{what}, of {format_bytes(origin.output_bytes)}, goes {route} {per_second:.3g} times a second"
+    evidence = f"{what} ({format_bytes(origin.output_bytes)}) is sent {route} {per_second:.3g} times a second"
     evidence += f", for {origin.where} (`{origin.source}`)." if origin.where else "."
     if _PARTIAL_READ_OP.search(top.consumer_op):
-        evidence += f" Only then does {top.consumer_op} take a part of it."
+        evidence += f" {top.consumer_op} then uses only part of it."
         advice = (
-            "Take the part where the variable lives: call tf.gather or tf.nn.embedding_lookup on the variable itself, "
-            "and not on a tensor that was made from it."
+            "Call tf.gather or tf.nn.embedding_lookup on the variable itself, not on a tensor made from it, so that "
+            "only the rows in use are sent."
         )
     elif origin.variable:
         advice = (
             "If a step needs only some rows, call tf.gather or tf.nn.embedding_lookup on the variable itself, so that "
-            "only those travel. Otherwise take a larger batch or more steps for each read."
+            "only those are sent. Otherwise use a larger batch, or take several steps per read."
         )
     else:
         advice = (
-            "Send less in each step: keep gradients and updates sparse, leave data on the task that uses it, or take "
-            "a larger batch for each exchange."
+            "Send less in each step: keep gradients and updates sparse, leave data on the task that uses it, or use "
+            "a larger batch."
         )
     return candidate(
         "large-transfer",
@@ -347,14 +350,14 @@ def _large_arguments_or_results(run: View, compute: float) -> Iterator[Candidate
         if not (rate >= thresholds.LARGE_BYTES_PER_SECOND and step_bytes >= thresholds.LARGE_BYTES / 2):
             continue
         if received > sent:
-            verb = "takes in"
+            verb = "receives"
             advice = "Return only small results from a step, and read large variables less often."
         else:
             verb = "sends"
             advice = "Do not feed each step its data from the chief. Give each worker a dataset of its own."
         evidence = (
-            f"It {verb} {format_bytes(step_bytes)} for each step of a worker, {format_bytes(rate)}/s, while no worker "
-            f"computes over {compute:.0%} of the time."
+            f"The chief {verb} {format_bytes(step_bytes)} for each step of a worker ({format_bytes(rate)}/s), while no "
+            f"worker computes over {compute:.0%} of the time."
         )
         line = run.profile.hottest_line(chief, span, {"fetch", "step", "eager"}, main=None)
         where = line.frame.where if line else None

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tfrig.common.chief import node_phrase
 from tfrig.common.errors import InputError
 from tfrig.common.network_link import Link, format_rate, parse_link
 from tfrig.common.profile import ALL_WORKERS
@@ -60,10 +61,11 @@ class LinkUse(NamedTuple):
     def is_full(self) -> bool:
         return self.busy >= thresholds.FULL_LINK
 
-    def describe(self) -> str:
-        verdict = "is full" if self.is_full else "is the busiest"
+    def describe(self, run: View) -> str:
+        verdict = "is saturated" if self.is_full else "is the busiest"
+        rate = format_rate(self.link.bits_per_second)
         return (
-            f"The link of {self.node}, of {format_rate(self.link.bits_per_second)}, {verdict}: it was sending for "
+            f"The {rate} link of {node_phrase(run.result, self.node)} {verdict}: it was sending for "
             f"{min(1, self.sending):.0%} of the time and receiving for {min(1, self.receiving):.0%}."
         )
 
@@ -293,19 +295,19 @@ def forecast(run: View, rates: tuple[float, ...] = RATES) -> list[Speed]:
 def _base_seconds(run: View, traffic: Traffic) -> float:
     """Return the base time of a round: its measured time, less what the run's own --link added."""
     if run.remote:
-        raise NoForecast("its own network may have slowed it, and how much is not known. Run it on Docker for one")
+        raise NoForecast("its own network may have slowed it, and how much is not known. Run it on Docker instead")
     measured = traffic.round_seconds
     link = given_link(run)
     if not link:
         return measured
     if any(event.kind in ("link-limited", "link-lost", "link-failed") for event in run.result.events):
-        raise NoForecast("its links were not as asked. Run it without --link for one")
+        raise NoForecast("its links did not run at the requested rate. Run it without --link instead")
 
     # On a full link, the measured time says little of the base time. But a step takes at least its CPU time.
     cpu_share = min(1, max(0.01, *(run.load(name, traffic.span) for name in run.workers)))
     low = measured * cpu_share
     if traffic.workload.round_seconds(low, link.bytes_per_second) > _MAX_MISFIT * measured:
-        raise NoForecast("its link hides how fast it would be with none. Run it without --link for one")
+        raise NoForecast("its link was too saturated to tell its unlimited speed. Run it without --link instead")
 
     # Bisect for the base time at which the model gives the measured time.
     high = measured

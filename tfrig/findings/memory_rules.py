@@ -58,14 +58,14 @@ def _growth_on(run: View, name: str) -> tuple[float, Candidate] | None:
         return None
 
     evidence = (
-        f"Its memory grew steadily from {format_bytes(at_quarters[0])} to {format_bytes(at_quarters[-1])}: "
+        f"Memory use grew steadily from {format_bytes(at_quarters[0])} to {format_bytes(at_quarters[-1])}: "
         f"{format_bytes(60 * growth / span.seconds)} a minute."
     )
     where = None
     advice = _ADVICE
     if line and line.kept_at:
         where = line.kept_at
-        keeps = "which keeps what it makes" if line.kept_at == line.where else f"whose result {line.kept_at} keeps"
+        keeps = "which keeps its results" if line.kept_at == line.where else f"whose result {line.kept_at} keeps"
         evidence += f" It grew at {line.where} (`{line.source}`), {keeps}."
         advice = _KEPT_ADVICE
     elif line:
@@ -140,7 +140,8 @@ def gpu_held_idle(run: View) -> Iterator[Candidate]:
                 node.name,
                 span,
                 cost_share=0.5,
-                evidence=f"{format_bytes(held)} of its GPU was held for {span.seconds:.0f} s, at {use:.0%} use.",
+                evidence=f"{format_bytes(held)} of GPU memory was reserved for {span.seconds:.0f} s, while the GPU was "
+                f"busy {use:.0%} of the time.",
                 advice="Check that the step is placed on the GPU. If it needs none, leave out --gpus; if it needs "
                 "little, keep memory growth on.",
             )

@@ -34,7 +34,7 @@ def not_learning(run: View) -> Iterator[Candidate]:
     """Find a trained model that is no better than a guess, or a script whose printed loss diverged."""
     baseline = run.timeline.baseline
     if baseline and (evidence := no_better_than(baseline)):
-        advice = "Check that the label is the right one, and that the inputs bear on it and are of about unit size."
+        advice = "Check that the label is the right one, and that the inputs can predict it and are normalised."
         if rate := run.result.config.get("learning_rate"):
             advice = f"Try more --epochs, or a --learning-rate ten times lower or higher than {rate:g}. {advice}"
         yield Candidate(Finding(code="not-learning", node=None, evidence=evidence, advice=advice), math.inf, run.whole)
@@ -74,25 +74,25 @@ def no_better_than(baseline: Baseline) -> str | None:
         # Allow one standard error, since random answers beat the guess about half of the time.
         if guess < 1 and model <= guess + math.sqrt(guess * (1 - guess) / count):
             return (
-                f"The model gets {model:.1%} of {count:,} test examples right, and always giving the commonest class "
-                f"would get {guess:.1%}."
+                f"The model gets {model:.1%} of {count:,} test examples right, and always predicting the most common "
+                f"class would get {guess:.1%}."
             )
     elif baseline.squared_error and baseline.absolute_error:
         errors = [baseline.squared_error, baseline.absolute_error]
         if all(guess > 0 and model >= (1 - thresholds.MIN_ERROR_CUT) * guess for model, guess in errors):
             model, guess = baseline.absolute_error
             return (
-                f"On {count:,} test examples the model is off by {model:,.4g} on average, and always giving the mean "
-                f"would be off by {guess:,.4g}."
+                f"On {count:,} test examples the model is off by {model:,.4g} on average, and always predicting the "
+                f"mean would be off by {guess:,.4g}."
             )
     return None
 
 
 def _explain_bad_loss(run: View, loss: BadLoss) -> Finding:
     seconds = loss.seconds - run.whole.start
-    evidence = f"Its loss went wrong {seconds:.0f} s into the script, and stayed so: `{loss.line}`."
+    evidence = f"The loss diverged {seconds:.0f} s into the script, and did not recover: `{loss.line}`."
     if loss.first_value is None:
-        advice = "It was never finite. Look for NaN in the data, and for a log, a root or a division in the loss."
+        advice = "The loss was never finite. Look for NaN in the data, and for a log, a root or a division in the loss."
     else:
         evidence += f" It had started at {loss.first_value:.4g}."
         advice = "Lower the learning rate, or clip the gradients."
@@ -117,7 +117,7 @@ class SawTooth(NamedTuple):
     peak_cpus: float
 
 
-_SERIAL_ADVICE = "Do it less often, or on a thread while training goes on."
+_SERIAL_ADVICE = "Do that work less often, or in a background thread."
 
 
 def serial_phase(run: View) -> Iterator[Candidate]:
@@ -149,9 +149,9 @@ def _counted_pauses(run: View) -> Candidate | None:
         name,
         span,
         cost_share=pauses.share,
-        evidence=f"Its steps paused {len(pauses.spans)} times, for {pauses.share * span.seconds:.1f} s of "
-        f"{span.seconds:.1f} s. It was then at {line.where} (`{line.source}`){inside}. Without these pauses the run "
-        f"would be {1 / (1 - min(pauses.share, 0.99)):.1f} times as fast.",
+        evidence=f"Training paused {len(pauses.spans)} times, for {pauses.share * span.seconds:.1f} s of "
+        f"{span.seconds:.1f} s. The script was then at {line.where} (`{line.source}`){inside}. Without these pauses "
+        f"the run would be {1 / (1 - min(pauses.share, 0.99)):.1f} times as fast.",
         advice=_SERIAL_ADVICE,
         where=line.where,
     )
@@ -206,8 +206,8 @@ def _troughs_in_cpu_use(run: View) -> Iterator[Candidate]:
         busiest,
         Span(start, troughs[-1].start + period),
         cost_share=cost_share,
-        evidence=f"Use falls from {peak:.1f} CPUs to {low:.1f} every {period:.1f} s, for {length:.1f} s: "
-        f"{length / period:.0%} of the time. Without these troughs the run would be up to {speedup:.1f} times as fast.",
+        evidence=f"CPU use falls from {peak:.1f} CPUs to {low:.1f} every {period:.1f} s, for {length:.1f} s: "
+        f"{length / period:.0%} of the time. Without these dips the run would be up to {speedup:.1f} times as fast.",
         advice="Find what recurs with that period, such as evaluation, saving or reloading data at an epoch's end. "
         + _SERIAL_ADVICE,
         where=lines[0].frame.where if lines else None,

@@ -24,7 +24,7 @@ LIMITING_USE = 0.7
 class Forecast(NamedTuple):
     round_seconds: float  # in which each worker takes one step
     ps: int
-    limit: str  # completes "What limits it is ..."
+    limit: str  # completes "The bottleneck is ..."
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def forecast_size(step: Step, workers: int, batch_ratio: float = 1, ps: int | No
 
 def _compute_or(other: str, compute_share: float) -> str:
     if compute_share >= thresholds.BOUND_SHARE:
-        return f"the workers' own compute, at {compute_share:.0%} of a step"
+        return f"the workers' own compute, which takes {compute_share:.0%} of a step"
     return f"{other}: only {compute_share:.0%} of a step is compute"
 
 
@@ -170,11 +170,7 @@ def _forecast_ring(step: Step, workers: int, saved_seconds: float) -> Forecast:
     messages_ratio = (workers - 1) / (step.workers - 1)
     communication = for_bytes * bytes_ratio + for_messages * messages_ratio
     seconds = step.seconds - step.communication - saved_seconds + communication
-    cause = (
-        "the round trips of the all-reduce"
-        if for_messages * messages_ratio > for_bytes * bytes_ratio
-        else "the bytes of the all-reduce"
-    )
+    cause = "all-reduce latency" if for_messages * messages_ratio > for_bytes * bytes_ratio else "all-reduce bandwidth"
     return Forecast(seconds, 0, _compute_or(cause, (step.compute - saved_seconds) / seconds))
 
 

@@ -31,8 +31,8 @@ _EAGER_ADVICE = (
 _RETRACING_ADVICE = {
     "value": "Pass it as a tensor, as in tf.constant(value), or keep it in a tf.Variable.",
     "shape": "Give the tf.function an input_signature with None for the sizes that vary, or pad to a few shapes.",
-    "object": "It is given a new Python object at each call. Pass tensors, or the same object every time.",
-    "new function": "It is a new tf.function at each call. Define it, or the model that holds it, outside the loop.",
+    "object": "The function gets a new Python object at each call. Pass tensors, or the same object every time.",
+    "new function": "Each call creates a new tf.function. Define it, or the model that owns it, outside the loop.",
     "": "Pass tensors of fixed shapes, not Python values, and define the function outside the loop.",
 }
 
@@ -138,7 +138,7 @@ def _timed_input(run: View) -> Iterator[Candidate]:
                 name,
                 run.work,
                 cost_share=time.input_seconds / total,
-                evidence=f"Its steps waited {time.input_seconds:.1f} s of {total:.1f} s for build_dataset()'s batches.",
+                evidence=f"Training waited {time.input_seconds:.1f} s of {total:.1f} s for build_dataset()'s batches.",
                 advice=_SLOW_INPUT_OPS_ADVICE,
                 where=run.timeline.dataset_line,
             )
@@ -149,12 +149,12 @@ def _slow_pipeline(run: View, name: str) -> Candidate | None:
     stats = run.profile.step_stats(name, run.training)
     if counted := _counted_input_wait(run, name):
         share = counted
-        evidence = f"It waited for its input {share:.0%} of the time."
+        evidence = f"Training waited for its input {share:.0%} of the time."
     elif stats and stats.input_share < thresholds.BOUND_SHARE:
         share = sum(_pipeline_cpu_by_line(run, name).values())
         if not (share >= thresholds.BOUND_SHARE and run.demand(name, run.training) >= thresholds.SATURATED):
             return None
-        evidence = f"Its input pipeline took {min(1, share):.0%} of its CPU time, which the steps then lacked."
+        evidence = f"The input pipeline took {min(1, share):.0%} of this node's CPU time away from training."
     else:
         if not stats:
             share = _sampled_input_wait(run, name)
@@ -164,7 +164,7 @@ def _slow_pipeline(run: View, name: str) -> Candidate | None:
             share = 0
         if not share:
             return None
-        evidence = f"It waited for its input {share:.0%} of the time"
+        evidence = f"Training waited for its input {share:.0%} of the time"
         evidence += f", and took {stats.per_second:.2g} steps a second." if stats and stats.per_second else "."
 
     cause = _slowest_in_pipeline(run, name)
@@ -197,7 +197,7 @@ def _pipeline_pauses(run: View, name: str) -> Candidate | None:
         return None
     span = run.profile.training_of(name)
     cause = _slowest_in_pipeline(run, name)
-    evidence = f"Its steps paused for input {len(pauses.spans)} times, for {pauses.share:.0%} of the time."
+    evidence = f"Training paused for input {len(pauses.spans)} times, for {pauses.share:.0%} of the time."
     return candidate(
         "input-bound",
         name,
@@ -228,7 +228,7 @@ def _refilling_shuffle(run: View, name: str) -> Cause | None:
         "No batch comes until the buffer is full. Put repeat() before shuffle() so that it is filled only once, make "
         "it smaller, or shuffle before the costly stages."
     )
-    return Cause(f" It was filling the shuffle buffer of {line.where} (`{line.source}`) anew.", line.where, advice)
+    return Cause(f" It was refilling the shuffle buffer of {line.where} (`{line.source}`).", line.where, advice)
 
 
 def _sampled_input_wait(run: View, name: str) -> float:
@@ -287,9 +287,9 @@ def _slowest_in_pipeline(run: View, name: str) -> Cause:
         return Cause("", profile.driving_line(name, span), _SLOW_INPUT_OPS_ADVICE)
     slowest, _ = max(stages, key=lambda stage: stage[1])
     if stage_line := _stage_line(run, slowest):
-        evidence = f" Its slowest stage is {slowest}, of {stage_line.where} (`{stage_line.source}`)."
+        evidence = f" The slowest stage is {slowest}, of {stage_line.where} (`{stage_line.source}`)."
         return Cause(evidence, stage_line.where, _SLOW_INPUT_OPS_ADVICE)
-    return Cause(f" Its slowest stage is {slowest}.", profile.driving_line(name, span), _SLOW_INPUT_OPS_ADVICE)
+    return Cause(f" The slowest stage is {slowest}.", profile.driving_line(name, span), _SLOW_INPUT_OPS_ADVICE)
 
 
 def _slow_python_input(run: View, name: str) -> Candidate | None:
@@ -301,13 +301,13 @@ def _slow_python_input(run: View, name: str) -> Candidate | None:
     share = _stalling_share(run, name, activities, line)
     if not share:
         return None
-    evidence = f"Its loop waited for the next batch {share:.0%} of the time"
+    evidence = f"The training loop waited for the next batch {share:.0%} of the time"
     if line.activity == "queue":
         evidence += f", on a queue at {line.frame.where}"
         producer = run.profile.hottest_line(name, run.training, _USER_PYTHON, main=False)
         if producer and producer.share.value >= thresholds.LINE_SHARE:
             line = producer
-    evidence += "." if line.activity == "queue" else f". Making the batch takes its time at {_quoted(line)}."
+    evidence += "." if line.activity == "queue" else f". Most of that time goes to {_quoted(line)}."
     return candidate(
         "input-bound",
         name,
@@ -345,14 +345,14 @@ def _slow_user_python(run: View, name: str) -> Candidate | None:
             return None  # serial-phase reports this
 
     evidence = (
-        f"Between its steps it was in Python {share:.0%} of the time, and at {_quoted(line)} for "
+        f"Python code between the steps took {share:.0%} of the time. {_quoted(line)} took "
         f"{line.share.value * span.seconds:.1f} s of {span.seconds:.1f} s."
     )
     if run.launch_mode == "workers" and len(run.workers) > 1:
-        evidence += " Workers in step wait for each other."
+        evidence += " Synchronous workers wait for each other."
     if run.cpus(name, span) < share / 2:
         evidence += " It used little CPU, so it sleeps or waits for a disk or the network."
-        advice = "Do that less often, or on a thread while the steps go on. If it loads data, prefetch that."
+        advice = "Do that work less often, or in a background thread. If it loads data, prefetch the data."
     else:
         advice = "Move that work into the tf.function or a tf.data pipeline, vectorise it, or do it less often."
     where = line.frame.where
@@ -379,8 +379,8 @@ def _slow_library_python(run: View, name: str) -> Candidate | None:
         return None
 
     evidence = (
-        f"It was in TensorFlow's or Keras's Python {share.value:.0%} of the time, most of all at {_quoted(line)}, "
-        f"and its ops computed for only {stats.compute_share:.0%}."
+        f"Python overhead in TensorFlow or Keras took {share.value:.0%} of the time, mostly at {_quoted(line)}, "
+        f"and ops computed for only {stats.compute_share:.0%}."
     )
     advice = _EAGER_ADVICE
     where = line.frame.where
@@ -396,7 +396,7 @@ def _eager_between_steps(run: View, name: str, line: Line) -> Candidate | None:
     if pauses_of(run, name).share >= share / 2:
         return None  # it does so only now and then, which is a serial phase
     evidence = (
-        f"Between its steps it was in TensorFlow's or Keras's Python {share:.0%} of the time, most of all at "
+        f"Between the steps, Python overhead in TensorFlow or Keras took {share:.0%} of the time, mostly at "
         f"{_quoted(line)}. That is {format_seconds(share * seconds)} for each step."
     )
     span = run.profile.training_of(name)

@@ -73,13 +73,11 @@ def summarise(
             notes.append(_describe_assumptions(largest))
     except NoForecast as reason:
         notes.append(f"There is no forecast for more workers: {reason}.")
-    notes.insert(1, f"What limits {_size(points[-1].row)} is {limit}.")
+    notes.insert(1, f"With {_size(points[-1].row)}, the bottleneck is {limit}.")
 
     baseline = _measured(plain, is_plain=True) if plain else _without_cluster(runs[0])
     if not plain:
-        notes.append(
-            f"The plain process is forecast from {_size(points[0].row)}, without its communication and waiting."
-        )
+        notes.append(f"One process is forecast from {_size(points[0].row)}, by leaving out communication and waiting.")
     if _shares_cpus(largest):
         notes.append("The other nodes shared the workers' CPUs here, so the measured sizes may be faster elsewhere.")
     points.insert(0, baseline)
@@ -213,11 +211,11 @@ def _describe_batch(global_batch: GlobalBatch, points: Sequence[_Point], is_in_s
     if global_batch == "fixed":
         return f"The global batch is fixed at {batch * largest.tasks:,.0f}, and the workers share it."
     if global_batch == "grows" and not is_in_step:
-        return f"The workers take their steps independently, each on {batch:,.0f} examples, whatever their number."
+        return f"Training is asynchronous: each worker takes its own steps, on batches of {batch:,.0f} examples."
     if global_batch == "grows":
-        return f"The global batch grows with the workers: each has {batch:,.0f} examples a step, whatever their number."
+        return f"The global batch grows with the workers: each adds {batch:,.0f} examples to a step."
     reason = "one size was measured" if batch else "the examples could not be counted"
-    return f"Whether the global batch grows is not known, since {reason}. Each worker's is taken to stay the same."
+    return f"Whether the global batch grows is not known, since {reason}. Each worker's is assumed to be fixed."
 
 
 def _measured_limit(run: View) -> str:
@@ -232,13 +230,13 @@ def _measured_limit(run: View) -> str:
     if part == "unexplained":
         return f"not known: {shares[part]:.0%} of a step is unexplained"
     name = {"compute": "the workers' own compute", "python": "Python"}.get(part, part)
-    return f"{name}, at {shares[part]:.0%} of a step"
+    return f"{name}, which takes {shares[part]:.0%} of a step"
 
 
 def _describe_assumptions(run: View) -> str:
     link = run.result.config.get("link")
-    network = f" and a link of {link}." if link else ". They leave out the network: add --link for that."
-    return f"Forecasts can be off by a third. They are for nodes with CPUs of their own{network}"
+    network = f" and a link of {link}." if link else " and an unlimited network. Add --link to limit it."
+    return f"Forecasts can be off by a third. They assume dedicated CPUs for each node{network}"
 
 
 def _shares_cpus(run: View) -> bool:

@@ -91,7 +91,7 @@ class View:
         if self.result.config.get("check"):
             return "a check slows the script down"
         has_breakpoint = any(event.kind == "breakpoint" for event in self.result.events)
-        return "the script stood at a breakpoint" if has_breakpoint else None
+        return "the script paused at a breakpoint" if has_breakpoint else None
 
     # ---- Nodes
 

@@ -19,7 +19,7 @@ from tfrig.findings.view import Candidate, View, candidate
 
 _SCHEDULE_MANY_ADVICE = "Schedule many steps, then call join() once, and fetch the results after that."
 _NO_SESSION_ADVICE = (
-    "It never got past setting up. In TensorFlow 1, a worker that finds the variables uninitialised looks again only "
+    "It never finished starting. In TensorFlow 1, a worker that finds the variables uninitialised retries only "
     "after 30 s, and a session waits for every task unless it has device_filters. Train for longer, or start it after "
     "the chief."
 )
@@ -86,7 +86,7 @@ def _all_on_the_chief(run: View) -> Iterator[Candidate]:
             evidence=f"The work was not distributed: the chief used {chief_cpus * span.seconds:.1f} CPU seconds, and "
             f"{who} together {other_cpus * span.seconds:.1f}.",
             advice="Build the model under a tf.distribute strategy made from TF_CONFIG, and run its steps through "
-            "that.",
+            "that strategy.",
             where=run.profile.stepping_line(chief, span),
         )
 
@@ -126,7 +126,7 @@ def unconnected_copies(run: View) -> Iterator[Candidate]:
     if run.result.status != "finished" and not all(evidence[name].first_calls for name in workers):
         return  # it may only not have got that far
     advice = (
-        "If the script reads its task from flags or variables, and not from TF_CONFIG, fill them with placeholders: "
+        "If the script reads its task from flags or variables, and not from TF_CONFIG, set them with placeholders: "
         "{task.job}, {task.index}, {cluster.ps}, {cluster.worker}, {cluster.chief} and {cluster.workers}, as in "
         "`-- --job_name={task.job} --task_index={task.index}` or `-e DTENSOR_JOBS={cluster.worker}`."
     )
@@ -136,7 +136,8 @@ def unconnected_copies(run: View) -> Iterator[Candidate]:
     finding = Finding(
         code="not-distributed",
         node=workers[0],
-        evidence=f"The copies never connected: {listed(workers)} each ran alone, and none started a TensorFlow server.",
+        evidence=f"The workers never connected: {listed(workers)} each ran alone, and none started a TensorFlow "
+        "server.",
         advice=advice,
         where=first_calls[0].line.where if first_calls and first_calls[0].line else None,
     )
@@ -162,7 +163,7 @@ def _independent_workers(run: View) -> Iterator[Candidate]:
             span,
             cost_share=1 - 1 / len(workers),
             evidence=f"The work was not distributed: {listed(workers)} each trained a model of its own for "
-            f"{span.seconds:.0f} s, and the copies exchanged nothing.",
+            f"{span.seconds:.0f} s, and they exchanged nothing.",
             advice="Create a MultiWorkerMirroredStrategy first, and build and compile the model inside "
             "strategy.scope().",
             where=run.profile.stepping_line(workers[0], span),
@@ -187,7 +188,7 @@ def _all_on_one_worker(run: View) -> Iterator[Candidate]:
         busiest,
         run.work,
         cost_share=1 - 1 / len(cpus),
-        evidence=f"The work was not distributed: it used {share:.0%} of the {len(cpus)} workers' CPU time.",
+        evidence=f"The work was not distributed: this worker used {share:.0%} of the {len(cpus)} workers' CPU time.",
         advice="Ops with no device all go to one task. Give each worker a replica of the model: use a "
         "tf.distribute strategy, or replica_device_setter with a worker_device for each.",
     )
@@ -217,16 +218,16 @@ def idle_worker(run: View) -> Iterator[Candidate]:
         if line:
             advice = _NO_SESSION_ADVICE
         elif run.launch_mode:
-            advice = "Nothing was placed on it. Give it a replica, or use fewer --workers."
+            advice = "No ops were placed on it. Give it a replica of the model, or use fewer --workers."
         else:
-            advice = "An epoch has too few batches to go round. Lower --worker-batch-size, or use fewer --workers."
+            advice = "An epoch has too few batches for all workers. Lower --worker-batch-size, or use fewer --workers."
         yield candidate(
             "idle-worker",
             name,
             run.work,
             # A whole worker is always worth reporting, however many there are.
             cost_share=max(thresholds.MIN_COST_SHARE, 0.9 / len(run.workers)),
-            evidence=f"It used {cpus:.2f} CPUs over {run.work.seconds:.0f} s, while the busiest worker used "
+            evidence=f"This worker used {cpus:.2f} CPUs over {run.work.seconds:.0f} s, while the busiest worker used "
             f"{most:.2f}.",
             advice=advice,
             where=line.frame.where if line else None,
@@ -250,7 +251,7 @@ def _steps_that_run_elsewhere(run: View) -> Iterator[Candidate]:
                 name,
                 span,
                 cost_share=max(thresholds.MIN_COST_SHARE, 0.9 / len(run.workers)),
-                evidence=f"Its script takes steps, but none of their ops ran on it, while {busiest} computed "
+                evidence=f"This worker's script takes steps, but none of their ops ran on it, while {busiest} computed "
                 f"{by_worker[busiest].compute:.0%} of the time.",
                 advice="Place each replica on its own task: give replica_device_setter a worker_device with that "
                 "task's index.",
@@ -273,7 +274,7 @@ def _without_session(run: View, name: str) -> Candidate | None:
         name,
         absent,
         cost_share=max(thresholds.MIN_COST_SHARE, 0.9 / len(run.workers)),
-        evidence=f"It waited for its session at {line.frame.where} (`{line.frame.source}`) during "
+        evidence=f"This worker waited for its session at {line.frame.where} (`{line.frame.source}`) during "
         f"{absent.seconds:.0f} s of the {run.training.seconds:.0f} s in which other tasks trained.",
         advice=_NO_SESSION_ADVICE,
         where=line.frame.where,
@@ -298,15 +299,15 @@ def workers_take_turns(run: View) -> Iterator[Candidate]:
                 continue
             where: str | None = fetch.frame.where
             evidence = (
-                f"It waits for each step at {where} (`{fetch.frame.source}`) before it schedules the next, so only "
-                f"one of the {workers} workers works at a time."
+                f"The chief waits for each step at {where} (`{fetch.frame.source}`) before it schedules the next, so "
+                f"only one of the {workers} workers works at a time."
             )
         else:
             concurrency = _compute_concurrency(run)
             if concurrency is None or concurrency >= thresholds.ONE_AT_A_TIME:
                 continue
             where = run.profile.stepping_line(chief, span)
-            evidence = f"While any of the {workers} workers computed, {concurrency:.2f} did on average."
+            evidence = f"On average, only {concurrency:.2f} of the {workers} workers computed at the same time."
         if fetch:
             advice = _SCHEDULE_MANY_ADVICE
         else:
@@ -347,7 +348,7 @@ def straggler(run: View) -> Iterator[Candidate]:
         if name in speeds and len(speeds) > 1:
             peer_speed = median(speed for other, speed in speeds.items() if other != name)
             ratio = speeds[name] / peer_speed
-            evidence = f"It computed {speeds[name]:,.0f} examples/s, and the other workers {peer_speed:,.0f}."
+            evidence = f"This worker computed {speeds[name]:,.0f} examples/s, and the other workers {peer_speed:,.0f}."
         elif run.launch_mode and name in run.workers and len(run.workers) > 1:
             ratio, evidence = min(_speed_ratio_from_counters(run, name), _speed_ratio_from_waits(run, name))
         else:
@@ -362,7 +363,7 @@ def straggler(run: View) -> Iterator[Candidate]:
                 f" The cause is throttling: a quota of {run.allowed_cpus(name, run.work):.2f} CPUs held it back "
                 f"{min(1, throttled):.0%} of the time."
             )
-            advice = f"Lift the quota: raise cpus for worker in the Compose file, or `tfrig fault clear {name}`."
+            advice = f"Raise cpus for worker in the Compose file, or run `tfrig fault clear {name}`."
         elif queued >= thresholds.STALLED_SHARE:
             evidence += f" It waited for a CPU {min(1, queued):.0%} of the time."
             advice = "Something else runs on its CPUs. Stop that, or choose others with --cpuset-cpus."
@@ -383,7 +384,8 @@ def _speed_ratio_from_counters(run: View, name: str) -> tuple[float, str]:
     span = run.work
     peers = [other for other in run.workers if other != name]
     peer_load = median(run.load(peer, span) for peer in peers)
-    evidence = f"It used {run.load(name, span):.0%} of its allowance, and the other workers {peer_load:.0%} of theirs."
+    load = run.load(name, span)
+    evidence = f"This worker used {load:.0%} of its available CPU, and the other workers {peer_load:.0%} of theirs."
     if run.is_throttled(name, span) and not all(run.is_throttled(peer, span) for peer in peers):
         ratio = run.allowed_cpus(name, span) / max(run.allowed_cpus(peer, span) for peer in peers)
     elif _runnable_share(run, name) >= thresholds.SATURATED and peer_load >= thresholds.IDLE_RATIO:
@@ -404,7 +406,7 @@ def _speed_ratio_from_waits(run: View, name: str) -> tuple[float, str]:
     if own.waiting or own.compute < thresholds.WAITING:
         return 1, ""
     evidence = (
-        f"It computed for {own.compute:.0%} of each step, and the other workers waited for it for {peers_wait:.0%}."
+        f"This worker computed for {own.compute:.0%} of each step, and the others waited for it for {peers_wait:.0%}."
     )
     return max(0, own.compute - peers_wait) / own.compute, evidence
 
@@ -437,7 +439,7 @@ def shared_cores(run: View) -> Iterator[Candidate]:
         worst,
         run.work,
         cost_share=min(0.5, queued[worst]),
-        evidence=f"It shares CPU {format_cpus(cpus[worst])} with {', '.join(rivals[worst])}, and its threads queued "
-        f"for {queued[worst] * run.work.seconds:.1f} s within {run.work.seconds:.1f} s.",
+        evidence=f"This worker shares CPU {format_cpus(cpus[worst])} with {', '.join(rivals[worst])}, and its threads "
+        f"waited for a CPU for {queued[worst] * run.work.seconds:.1f} s within {run.work.seconds:.1f} s.",
         advice=f"More workers than cores add no speed. Use --workers {len(all_cpus)}, or a wider --cpuset-cpus.",
     )

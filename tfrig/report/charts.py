@@ -106,6 +106,8 @@ class Lane:
     top: float = 1
     #: What the node was allowed, which is drawn behind the values.
     limit: Series | None = None
+    #: The text to show, if it is not the name.
+    label: str = ""
 
 
 class _Canvas:
@@ -185,7 +187,7 @@ def lanes_chart(
 
 def _draw_lane(canvas: _Canvas, lane: Lane, baseline: int, height: int) -> None:
     max_characters = max(12, (canvas.right - canvas.left) // CHARACTER_WIDTH - len(lane.note) - 2)
-    name = lane.name
+    name = lane.label or lane.name
     if len(name) > max_characters:  # nodes' names differ at the end
         name = "…" + name[-(max_characters - 1) :]
     label_y = baseline - height - 5

@@ -31,13 +31,13 @@ def checklist(result: Result) -> str:
 def check_verdict(result: Result) -> str:
     passed, failed, unchecked = (len(checks_with(result, status)) for status in _LABELS)
     if not passed and not failed:
-        return "No check could be made."
+        return "No check could be run."
     verdict = (
         f"{count_of(failed, 'check')} failed, {passed} passed" if failed else f"{count_of(passed, 'check')} passed"
     )
     if result.status != "finished":
         verdict = f"The run did not finish. Until then, {verdict}"
-    return f"{verdict}, and {unchecked} could not be made." if unchecked else f"{verdict}."
+    return f"{verdict}, and {unchecked} could not be run." if unchecked else f"{verdict}."
 
 
 def checks_with(result: Result, status: str) -> list[Check]:

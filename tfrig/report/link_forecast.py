@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tfrig.common.chief import node_phrase
 from tfrig.common.network_link import Link, format_rate
 from tfrig.common.text import format_bytes
 from tfrig.findings import EXPLAINED_BY
@@ -11,7 +12,7 @@ from tfrig.findings.view import View
 from tfrig.report.sections import Row
 
 _PATTERNS = {
-    "all-reduce": "Workers reduce their gradients in a ring, after they have computed them.",
+    "all-reduce": "Workers exchange their gradients by ring all-reduce, after they have computed them.",
     "sync": "All workers pull at once and push at once, and do not compute meanwhile.",
     "async": "Workers pull and push independently, and none computes during its own exchange.",
 }
@@ -40,10 +41,10 @@ def section(run: View) -> Section:
 
     batch_size = None if run.launch_mode else run.result.config["worker_batch_size"]
     has_local_steps = speeds[0].local_steps is not None
-    header = ["examples/s" if batch_size else "steps/s of all workers", "against this run"]
+    header = ["examples/s" if batch_size else "steps/s of all workers", "relative to this run"]
     if has_local_steps:
         header.append("local steps")
-    header.append("workers that fill it")
+    header.append("workers to saturate the link")
 
     full_bar = max(1, *(speed.ratio for speed in speeds))
     rows = []
@@ -51,7 +52,7 @@ def section(run: View) -> Section:
         cells = [_two_digits(speed.ratio * traffic.steps_per_second * (batch_size or 1)), f"{speed.ratio:.0%}"]
         if has_local_steps:
             cells.append(f"{speed.local_steps or 0:.0f}")
-        cells.append(_two_digits(speed.workers_that_fill) if speed.workers_that_fill else "never fills")
+        cells.append(_two_digits(speed.workers_that_fill) if speed.workers_that_fill else "never saturates")
         rows.append(Row(format_rate(speed.bits_per_second), [("exchange", speed.ratio / full_bar)], cells))
     return Section(moved, header, rows, _assumptions(run, traffic))
 
@@ -73,7 +74,7 @@ def _cost_of_real_links(run: View) -> str:
     if not slowed:
         return ""
     speeds = ", ".join(f"{speed.ratio:.0%} on {format_rate(speed.bits_per_second)}" for speed in slowed)
-    return f"Forecast of the speed that real links would leave: {speeds}. Try --link 1gbit."
+    return f"Forecast speed on a real network, relative to this run: {speeds}. Measure it with --link 1gbit."
 
 
 def _gain_from_faster_link(run: View, link: Link) -> str:
@@ -97,7 +98,7 @@ def _bytes_per_step_text(run: View, traffic: Traffic) -> str:
     text = f"In one step, a worker receives about {received} and sends {sent}."
     if traffic.hub:
         shared = format_bytes(sum(traffic.workload.hub), fine=True)
-        text += f" The shared link of {traffic.hub} carries {shared} of that."
+        text += f" Of that, {shared} goes through {node_phrase(run.result, traffic.hub)}, whose link all workers share."
     steps_per_call = _steps_per_call(run)
     if steps_per_call > 1:
         per_call = format_bytes(traffic.workload.worker.received * steps_per_call, fine=True)
@@ -117,17 +118,17 @@ def _assumptions(run: View, traffic: Traffic) -> list[str]:
     workers = f"{count} workers" if count > 1 else f"{count} worker"
     delay = "The delay is this run's." if link and link.delay_seconds else "There is no delay: try one with --link."
     assumptions = [
-        f"{workers}, as fast as here. Faster CPUs or GPUs would wait more, and fill a link sooner.",
-        f"Each node has that rate both ways, and the switch is no limit. {delay}",
+        f"{workers}, as fast as here. Faster CPUs or GPUs would wait more, and saturate a link sooner.",
+        f"Each node has that bandwidth in both directions, and the switch is not a bottleneck. {delay}",
         _PATTERNS[traffic.workload.pattern],
-        "A link is filled by the fewest workers that, at their speed with no link, would ask more than it carries.",
+        "Workers saturate a link when, at full speed, they would need more than its bandwidth.",
     ]
     if not run.launch_mode:
         assumptions.append("A step is one batch. Its bytes are its share of an exchange and of the checkpoints.")
     if run.result.config.get("online"):
         assumptions.append("What the nodes download while they train counts as exchange.")
     if link:
-        assumptions.append("This run's own link is taken out first. A run without --link gives a firmer forecast.")
+        assumptions.append("This run's own --link is factored out. A run without it gives a more reliable forecast.")
     return assumptions
 
 

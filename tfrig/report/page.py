@@ -1,6 +1,8 @@
 """Choosing what each chart shows, and filling page.html with the charts and tables of one or more runs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from tfrig.checks.outcome import Probed
+from tfrig.common.chief import chief_of, node_label, node_phrase
 from tfrig.common.result import Result, headline, name_order
 from tfrig.common.steps import is_synchronous
 from tfrig.common.text import format_bytes
@@ -92,6 +95,9 @@ def _tables(result: Result, timeline: Timeline) -> dict[str, Any]:
     snapshots = timeline.profile.snapshots[-SNAPSHOTS_SHOWN:]
     return {
         "result": result,
+        "has_chief": chief_of(result) is not None,
+        "label": partial(node_label, result),
+        "phrase": partial(node_phrase, result),
         "headline": checklist.check_verdict(result) if probed.is_check else headline(result),
         "figures": [] if probed.is_check else sections.key_figures(result),
         "checks": result.checks,
@@ -107,8 +113,8 @@ def _tables(result: Result, timeline: Timeline) -> dict[str, Any]:
         "idle": idle_nodes(result, timeline),
         "servers": sections.ps_rows(result),
         "network": None if probed.is_check else link_forecast.section(run),
-        "weights": sections.weight_rows(timeline),
-        "ops": sections.op_rows(timeline),
+        "weights": sections.weight_rows(result, timeline),
+        "ops": sections.op_rows(result, timeline),
         "traced_seconds": timeline.profile.traced_seconds,
         "routes": routes,
         "senders": sorted({route.source for route in routes}, key=name_order),
@@ -127,6 +133,7 @@ def _node_charts(result: Result, timeline: Timeline, all_runs: Runs, width: int)
             return None
         if len(result.nodes) > MAX_NODES_AT_FULL_HEIGHT:
             lane_height = lane_height * 3 // 5
+        lanes = [replace(lane, label=node_label(result, lane.name)) for lane in lanes]
         return lanes_chart(lanes, timeline.phases, result.events[:EVENTS_SHOWN], end_seconds, width, lane_height)
 
     def memory_chart(field: str) -> Markup | None:
@@ -177,7 +184,7 @@ def _cpu_note(samples: Sequence[Sample], setup_end: float) -> str:
     note = "set-up only" if mean is None else f"mean {mean:.2f}"
     limits = sorted({round(sample.allowed_cpus, 2) for sample in samples if sample.allowed_cpus is not None})
     if limits:
-        note += f", allowed {limits[0]:g}"
+        note += f", limit {limits[0]:g}"
     if len(limits) > 1:
         note += f" to {limits[-1]:g}"
     return note

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from tfrig.common.chief import node_label
 from tfrig.common.profile import ALL_WORKERS
 from tfrig.common.result import Result, format_speed, name_order
 from tfrig.common.stacks import DOING, Activity
@@ -79,7 +80,7 @@ def time_rows(run: View) -> list[Row]:
     for name in sorted(by_worker, key=name_order):
         shares = by_worker[name]
         bar = list(zip(shares._fields, shares, strict=True))
-        rows.append(Row(name, bar, [f"{percent}%" for percent in whole_percents(shares)]))
+        rows.append(Row(node_label(run.result, name), bar, [f"{percent}%" for percent in whole_percents(shares)]))
     return rows
 
 
@@ -98,7 +99,7 @@ def ps_rows(result: Result) -> list[Row]:
     return rows
 
 
-def weight_rows(timeline: Timeline) -> list[tuple[str, str, list[str]]]:
+def weight_rows(result: Result, timeline: Timeline) -> list[tuple[str, str, list[str]]]:
     """Return the name, size and tasks of the largest weights, and then of all the rest together."""
     weights = sorted(timeline.weights.items(), key=lambda weight: sum(weight[1].values()), reverse=True)
     smaller = weights[WEIGHTS_SHOWN:]
@@ -112,17 +113,19 @@ def weight_rows(timeline: Timeline) -> list[tuple[str, str, list[str]]]:
     rows = []
     for name, bytes_by_task in weights:
         tasks = sorted(bytes_by_task, key=name_order)
+        labels = [node_label(result, task) for task in tasks]
         if len(tasks) > 1:
-            tasks = [f"{task} ({format_bytes(bytes_by_task[task])})" for task in tasks]
-        rows.append((name, format_bytes(sum(bytes_by_task.values())), tasks))
+            labels = [f"{node_label(result, task)} ({format_bytes(bytes_by_task[task])})" for task in tasks]
+        rows.append((name, format_bytes(sum(bytes_by_task.values())), labels))
     return rows
 
 
-def op_rows(timeline: Timeline) -> list[tuple[str, str, str, list[tuple[str, str]]]]:
+def op_rows(result: Result, timeline: Timeline) -> list[tuple[str, str, str, list[tuple[str, str]]]]:
     """Return each task and device with its number of ops, their time, and the costliest of them."""
     by_task: dict[str, list[OpCost]] = defaultdict(list)
     for cost in sorted(timeline.ops, key=lambda cost: cost.seconds, reverse=True):
-        by_task[f"{cost.task} {cost.device}" if cost.device else cost.task].append(cost)
+        label = node_label(result, cost.task)
+        by_task[f"{label} {cost.device}" if cost.device else label].append(cost)
 
     rows = []
     for task in sorted(by_task, key=name_order):
@@ -321,4 +324,4 @@ def _hot_ops_text(run: View) -> str:
     if not total > 0:
         return ""
     shares = ", ".join(f"{op} {time / total:.0%}" for op, time in _largest(seconds, 3))
-    return f"Of the ops' time: {shares}.\n"
+    return f"Top ops by time: {shares}.\n"

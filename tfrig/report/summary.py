@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from tfrig.common.chief import node_label, node_phrase, task_phrase
 from tfrig.common.cpuset import format_cpus
 from tfrig.common.result import Result, format_speed, headline
 from tfrig.common.stacks import Snapshot
 from tfrig.common.text import UNKNOWN, format_bytes, format_number, format_size, table
 
-NODE_HEADER = ("node", "CPUs", "CPU s", "examples", "share", "holds", "in", "out")
+NODE_HEADER = ("node", "on CPUs", "CPU seconds", "examples", "share", "weights", "received", "sent")
 
 
 def work_by_worker(result: Result) -> dict[str, float | None]:
@@ -35,7 +36,7 @@ def node_rows(result: Result) -> list[list[str]]:
         share = amount / total if amount is not None and total else None
         rows.append(
             [
-                node.name,
+                node_label(result, node.name),
                 format_cpus(node.cpus) if node.cpus else UNKNOWN,
                 format_number(node.cpu_seconds, ".1f"),
                 format_number(node.examples),
@@ -60,7 +61,7 @@ def findings_text(result: Result) -> str:
     for finding in result.findings:
         title = finding.code
         if finding.node:
-            title += f" on {finding.node}"
+            title += f" on {node_phrase(result, finding.node)}"
         if finding.where:
             title += f" at {finding.where}"
         lines += [title, wrapper.fill(finding.evidence), wrapper.fill(finding.advice)]
@@ -71,7 +72,7 @@ def stacks_text(snapshot: Snapshot) -> str:
     """Return the nodes' stacks, with equal nodes and threads shown once. The innermost line comes last."""
     lines = []
     for group in snapshot.groups():
-        names = ", ".join(member.node for member in group)
+        names = ", ".join(map(task_phrase, group))
         lines.append(f"{names}: {group[0].describe()}")
         for number, (thread, count) in enumerate(Counter(group[0].threads).items()):
             if number > 0:
@@ -145,7 +146,7 @@ def comparison_table(results: Sequence[Result], with_differences: bool) -> tuple
     columns = differences(results) if with_differences else {}
     by_examples = all(result.examples_per_second for result in results)
     speeds = [result.examples_per_second if by_examples else result.steps_per_second for result in results]
-    timings = ("examples/s", "steps/s", "speed by examples", "speed by steps", "seconds", "shares, %")
+    timings = ("examples/s", "steps/s", "speed by examples", "speed by steps", "seconds", "work split, %")
     columns |= {
         "examples/s": [format_number(result.examples_per_second) for result in results],
         "steps/s": [
@@ -157,7 +158,7 @@ def comparison_table(results: Sequence[Result], with_differences: bool) -> tuple
         "status": [result.status for result in results],
         "seconds": [format_number(result.train_seconds, ".1f") for result in results],
         "accuracy": [format_number(result.test_accuracy, ".2%") for result in results],
-        "shares, %": [_shares_text(result) for result in results],
+        "work split, %": [_shares_text(result) for result in results],
         "findings": [
             ", ".join(dict.fromkeys(finding.code for finding in result.findings)) or "none" for result in results
         ],

@@ -88,7 +88,7 @@ def name_new_files(folder: RunFolder) -> None:
         if not entry.is_symlink() and entry.name != "__pycache__":
             names.append(f"{entry.name}/" if entry.is_dir() else entry.name)
     if names:
-        say(f"The script wrote {listed(names, 8)} in {os.path.relpath(folder.script_cwd)}. -w DIR has it work in DIR.")
+        say(f"The script wrote {listed(names, 8)} in {os.path.relpath(folder.script_cwd)}. -w DIR changes that folder.")
 
 
 def name_stray_files(folder: RunFolder) -> None:

@@ -45,7 +45,7 @@ def _verdict(result: Result) -> str:
     parts = [result.status, *(f"{code} failed" if code in failed else code for code in codes)]
     if result.config.get("check") and not result.findings:
         passed = sum(check.status == "passed" for check in result.checks)
-        parts.append(f"{count_of(passed, 'check')} passed" if passed else "no check made")
+        parts.append(f"{count_of(passed, 'check')} passed" if passed else "no check run")
     if result.test_accuracy is not None:
         parts.insert(1, f"{result.test_accuracy:.2%} accuracy")
     return ", ".join(parts)

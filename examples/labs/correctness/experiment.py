@@ -30,5 +30,5 @@ def experiment(lab):
         cured = faults.pop(0)
         print(f"\n{FAULTS[cured][1]}")
         if not (lab.small and faults):
-            yield f"without {cured}", (run := cluster.check(SCRIPT, *faults, on="workers"))
+            yield f"{FAULTS[cured][0]} fixed", (run := cluster.check(SCRIPT, *faults, on="workers"))
             judge(run, faults)

@@ -7,7 +7,7 @@ from pathlib import Path
 from tfrig import TfrigError
 
 SCRIPT = Path(__file__).with_name("one_gpu.py")
-DEVICES = """By tfrig's rule, with GPUs each node would be given:
+DEVICES = """On a machine with GPUs, each node would be given:
   ps       none
   worker 1 the first allowed GPU, with memory growth on
   worker 2 the second, or the first again if there is only one

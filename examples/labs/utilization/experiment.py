@@ -34,13 +34,13 @@ def experiment(lab):
 
     yield "one process", (run := train(lab.cluster(), "single"))
     waves = show(run)
-    assert reviewing_threads(run) == {"main"}, "the reviews should hold up the training loop"
+    assert reviewing_threads(run) == {"main"}, "the comparisons should block the training loop"
     lab.expect("serial-phase" in [finding.code for finding in run.wait().findings], "no saw-tooth was found")
 
     yield "pinned replicas", (run := train(lab.cluster(workers=min(waves["cores"], MAX_REPLICAS)), "chief"))
     steady = show(run)
     assert (steady["examples"], steady["reviews"]) == (waves["examples"], waves["reviews"]), "the work differs"
-    assert reviewing_threads(run) == {"other"}, "the reviews should go on beside the training loop"
+    assert reviewing_threads(run) == {"other"}, "the comparisons should run in background threads"
     lab.expect("serial-phase" not in [finding.code for finding in run.wait().findings], "a saw-tooth is still there")
     lab.expect(lab.small or steady["use"] >= 0.9, f"the cores were only {int(100 * steady['use'])}% used")
     lab.expect(lab.small or steady["rate"] > waves["rate"], "the replicas were no faster")

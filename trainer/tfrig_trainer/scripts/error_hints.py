@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from tfrig.common.chief import as_sentence, task_phrase
 from tfrig.common.job import Script
 from tfrig.common.stacks import Snapshot
 from tfrig.common.text import listed
@@ -72,6 +73,10 @@ class Failure:
     snapshot: Snapshot
     has_private_files: bool = False  # whether each node has a file system of its own
     shm_is_full: bool = False
+
+    def phrase(self, node: str) -> str:
+        """Return a node's name for a sentence, with its role if it is the chief."""
+        return next((task_phrase(position) for position in self.snapshot.positions if position.node == node), node)
 
     def error(self, node: str) -> str:
         """Return a node's output from its last traceback on, or all of it if it has none."""
@@ -152,9 +157,11 @@ def explain_waiting_chief(snapshot: Snapshot, chief_port: int) -> str | None:
 def explain_failure(failure: Failure) -> str:
     """Return the run's error: where the script failed, where the other tasks were, and what to do."""
     node = _node_at_fault(failure)
-    reason = failure.reason if node == failure.node else f"it raised an error, and {failure.node} then lost it"
+    reason = failure.reason
+    if node != failure.node:
+        reason = f"it raised an error, and {failure.phrase(failure.node)} then lost it"
     line = failure.failed_at(node)
-    where = f"{node} at {line.where}" if line else node
+    where = f"{failure.phrase(node)} at {line.where}" if line else failure.phrase(node)
     hint = _environment_hint(failure, node) or _strategy_hint(failure, node) or _collective_hint(failure, node)
     others = []
     for position in failure.snapshot.positions:
@@ -162,10 +169,10 @@ def explain_failure(failure: Failure) -> str:
         if position.node == node or position.state == "serving" or is_in_hint:
             continue
         if line := failure.failed_at(position.node):
-            others.append(f"{position.node} failed at {line.where}")
+            others.append(f"{task_phrase(position)} failed at {line.where}")
         else:
-            others.append(f"{position.node} was {position.describe()}")
-    elsewhere = f"{'; '.join(others[:8])}. " if others else ""
+            others.append(f"{task_phrase(position)} was {position.describe()}")
+    elsewhere = as_sentence(f"{'; '.join(others[:8])}. ") if others else ""
     first, *later = failure.exceptions(node) or [""]
     if not first or not failure.has_exited_with_error(node):
         return f"The script failed on {where}: {reason}. {elsewhere}{hint or _SEE_OUTPUT}"
@@ -335,7 +342,7 @@ def _path_hint(failure: Failure, node: str) -> str | None:
         return f"{failed}: the script runs as uid {os.getuid()}, which may not. {advice}."
     if is_in_default_workdir:
         return (
-            f"{failed}: the working folder has only what the nodes got from beside the script. "
+            f"{failed}: the working folder has only the files that the nodes got from the script's folder. "
             "Name it with -v if it was left out. To work in the current folder, as `python` does, pass -w ."
         )
     if is_relative or is_in_code or not failure.has_private_files:
@@ -445,7 +452,7 @@ def _collective_hint(failure: Failure, node: str) -> str | None:
     are_all_saving = len(failed_lines) > 1 and saving_lines == failed_lines
     if is_one_saving and not are_all_saving:
         return (
-            "One worker saved while another went on, and saving reads variables that all hold a part of. All workers "
+            "One worker saved while another went on, but saving needs an all-reduce among all of them. All workers "
             "must save: the chief to the real path, and the others to a temporary one."
         )
     if len(failed_lines) > 1 or re.search(_COLLECTIVE_MISMATCH, error):

@@ -19,6 +19,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
+from tfrig.common.chief import as_sentence, describe_tasks
 from tfrig.common.errors import TfrigError
 from tfrig.common.job import Script
 from tfrig.common.node_names import match_node
@@ -169,7 +170,7 @@ class ScriptRun:
             will_restart = self._can_restart()
             raise
         except Interrupted:
-            if positions := self._record_snapshot("interrupt").describe():
+            if positions := describe_tasks(self._record_snapshot("interrupt")):
                 self._recorder.event("stopped", None, f"When the run was stopped, {positions}")
             raise
         finally:
@@ -201,7 +202,7 @@ class ScriptRun:
         self._recorder.profile.forget_start()
         self._recorder.result.script_exit_code = None
         detail = f"Restart {self._restarts} of {self._script.restarts}, after a failure on {failure.node}."
-        self._recorder.event("restart", failure.node, f"{detail} Every copy starts again.")
+        self._recorder.event("restart", failure.node, f"{detail} Every task starts again.")
 
     # ---- Starting the tasks
 
@@ -346,8 +347,8 @@ class ScriptRun:
             if self._script.on == "all" and chief not in running:
                 idle_watch = idle_watch or IdleWatch(self._recorder.now())
                 if snapshot := idle_watch.all_idle(running, self._recorder.now()):
-                    where = snapshot.describe()
-                    self._recorder.say(f"The chief has ended, so copies that are idle are stopped. {where}".strip())
+                    where = as_sentence(describe_tasks(snapshot))
+                    self._recorder.say(f"The chief has ended, so the idle tasks are stopped. {where}".strip())
                     break
             if self._is_measured(self._began_at):
                 return
@@ -391,7 +392,8 @@ class ScriptRun:
             if waited_seconds > FIRST_STEP_SECONDS:
                 raise TfrigError(
                     f"--stop-after counts from the first training step, and there was none in {FIRST_STEP_SECONDS} s: "
-                    f"{self._record_snapshot('timeout').describe()} If the script does not train, use --timeout."
+                    f"{describe_tasks(self._record_snapshot('timeout'))} "
+                    "If the script does not train, use --timeout."
                 )
             return False
         first_step_at = min(log.first.at for log in logs)
@@ -416,7 +418,7 @@ class ScriptRun:
         if limit and time.monotonic() - began_at > limit:
             raise TfrigError(
                 f"The script was still running after {limit:g} s, and was stopped: "
-                f"{self._record_snapshot('timeout').describe()} See its output, or raise --timeout."
+                f"{describe_tasks(self._record_snapshot('timeout'))} See its output, or raise --timeout."
             )
 
     def _check_progress(self, hang_watch: HangWatch) -> None:
@@ -429,7 +431,7 @@ class ScriptRun:
         if hang_watch.hang and self._script.fail_on_hang:
             raise TfrigError("The script made no progress, and was stopped because of --fail-on hang.")
         if hang_watch.hang and self._script.stop_after_seconds and self._recorder.profile.steps():
-            raise TfrigError("The script made no progress before the time of --stop-after was over.")
+            raise TfrigError("The script made no progress, and was stopped before --stop-after had elapsed.")
 
     def _check_script(self, task: Task) -> None:
         """Raise AttemptFailed, with an explanation, if the script has failed on this task or its node is lost."""
@@ -439,7 +441,7 @@ class ScriptRun:
             return
         if self._script.on == "all" and task.job == "chief" and cluster_has_no_chief(self._outputs()[task.name]):
             self._tasks.remove(task)
-            detail = f"The script's cluster has no chief, so the run goes on without the copy on {task.name}."
+            detail = f"The script's cluster has no chief, so the run goes on without the one on {task.name}."
             self._recorder.event("no-chief", task.name, f"{detail} Its error above does no harm.")
             return
         if code is not None and code < 0:
