@@ -15,7 +15,7 @@ LOAD_IMAGE = os.environ.get("TFRIG_TEST_LOAD_IMAGE", "")
 
 
 def documented_role():
-    manual = (REPOSITORY / "docs" / "kubernetes.md").read_text()
+    manual = (REPOSITORY / "docs" / "reference" / "kubernetes.md").read_text()
     return yaml.safe_load(re.search(r"```yaml\n(apiVersion: rbac.*?)```", manual, re.S)[1])
 
 

@@ -1,4 +1,4 @@
-"""What the port guard of `tfrig server` costs. Run it in a network of its own, as docs/other-machines.md shows."""
+"""What the port guard of `tfrig server` costs. Run it in a network of its own, as docs/reference/security.md shows."""
 
 import socket
 import statistics
