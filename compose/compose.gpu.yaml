@@ -1,6 +1,6 @@
-# Added by `make up GPUS=...`. Every worker reserves the whole pool, because Compose gives all replicas
-# the same devices. Each worker's agent then shows its TensorFlow one of them.
-# tfrig gives Compose a copy of this file, with an item in device_ids for each GPU in place of the variable.
+# Added by `make up GPUS=...`. Compose gives all replicas the same devices, so every worker reserves all the
+# requested GPUs. tfrig then makes only one of them visible to each worker's TensorFlow.
+# Compose gets a copy of this file, in which the variable in device_ids is replaced by the GPUs' ids.
 services:
   worker:
     deploy:

@@ -86,7 +86,7 @@ def test_training_outlives_a_resize_and_a_killed_ps_and_is_resumed_after_a_kille
         (first,) = run.wait_until_busy()
         anywhere.tfrig("up", "--workers", 2)
         await_work(run, second := anywhere.node_names("worker")[1])
-        assert "A run is going on" in anywhere.tfrig("up", "--ps", 1, status=2).stderr
+        assert "A run is in progress" in anywhere.tfrig("up", "--ps", 1, status=2).stderr
         cluster.up(workers=1)
         await_event(run, "worker-lost", second)
         cluster.fault("kill", ps := anywhere.node_names("ps")[0])

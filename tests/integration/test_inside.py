@@ -123,7 +123,7 @@ def test_a_hang_is_said_while_the_run_goes_on_and_stacks_and_a_shell_show_each_n
     assert (result.status, result.findings[0].code, result.findings[0].where) == ("interrupted", "hang", "my.py:7")
     assert [event.kind for event in result.events] == ["hang", "stopped"] and "my.py:4" in result.events[1].detail
     assert timeline_of(run)["profile"]["snapshots"][0]["still_seconds"] < 30
-    assert "No run is going on" in rig.tfrig("stacks", status=1).stderr
+    assert "No run is in progress" in rig.tfrig("stacks", status=1).stderr
 
 
 @pytest.mark.measures_load  # both copies must reach their line before the timeout

@@ -116,7 +116,7 @@ def test_objects_of_others_are_never_touched(kube):
     before = kube.leftovers()
     assert "down already" in kube.tfrig("down").stdout and kube.leftovers() == before
     on_docker = {"TFRIG_RUNTIME": "docker"}
-    assert "left up on Kubernetes" in kube.tfrig("-p", "other", "status", env=on_docker).stderr
+    assert "also up on Kubernetes" in kube.tfrig("-p", "other", "status", env=on_docker).stderr
     kube.tfrig("-p", "other", "down")
     assert "Kubernetes" not in kube.tfrig("-p", "other", "status", env=on_docker).stderr
     eventually(lambda: kube.leftovers() == [f"{kube.project}-worker"], "only the other's service to be left")
@@ -150,7 +150,7 @@ def test_backup_and_restore_works_on_a_volume_of_the_users(kube):
     ]
     done = kube.tfrig("run", "--on", "workers", "--keras", 2, "--restarts", 1, script(kube, "\n".join(lines)))
     kube.kubectl("exec", f"{kube.project}-worker-1", "--", "rm", "-rf", f"/shared/{kube.namespace}")
-    assert kube.cluster().runs()[0].output().count("epochs [2, 3]") == 2 and "needs a volume" in done.stderr
+    assert kube.cluster().runs()[0].output().count("epochs [2, 3]") == 2 and "needs a shared volume" in done.stderr
 
 
 def test_an_image_without_tfrig_and_requirements_run_a_script_through_a_killed_pod(kube):

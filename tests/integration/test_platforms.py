@@ -140,7 +140,7 @@ def test_doctor_passes_here_and_leaves_nothing(needs_docker, tmp_path, monkeypat
     found = {check.name: check.found for check in diagnosis.checks}
     assert (diagnosis.ok, diagnosis.runtime) == (True, "docker") and client.version()["Version"] in found["engine"]
     assert {"compose", "cgroups", "cpus", "memory", "disk", "python", "gpus"} < found.keys()
-    assert "could write" in found["mounts"] or "exempted" in found["mounts"]
+    assert "can write" in found["mounts"] or "exempted" in found["mounts"]
     assert len(created) >= 2 and not {c["Id"] for c in created} & {c["Id"] for c in client.api.containers(all=True)}
     assert list(tmp_path.glob("tfrig/projects/.probe*")) == []
 

@@ -36,7 +36,7 @@ def test_a_flag_wins_and_earlier_flags_last():
 def test_scaling_down_by_hand_stays_but_a_lost_node_comes_back():
     desired = decide(Shape(), FILE, BEFORE, nodes([1], [1, 3]), during_run=False)
     assert desired.counts == {"ps": 1, "worker": 3}
-    assert desired.messages == ["ps was scaled down to 1 by hand, and stays so. --ps 2 undoes that."]
+    assert desired.messages == ["ps was scaled down to 1 by hand, so tfrig keeps that. Undo it with --ps 2."]
 
 
 def test_a_run_keeps_its_ps_and_the_settings_of_its_containers():

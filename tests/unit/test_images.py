@@ -211,7 +211,7 @@ def test_a_stale_credential_helper_costs_a_pull_only_its_login(tmp_path, monkeyp
     monkeypatch.setattr(client.api, "_stream_helper", lambda *_, **__: [])
     with pytest.warns(UserWarning, match="desktop.exe"):
         assert docker_api.pull_image(client, OFFICIAL) is None
-    assert sent.call_count == 1 and "without a login" in capsys.readouterr().err
+    assert sent.call_count == 1 and "pulled anonymously" in capsys.readouterr().err
 
 
 def test_a_long_step_shows_how_far_it_has_come(monkeypatch, capsys):

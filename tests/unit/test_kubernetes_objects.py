@@ -64,9 +64,9 @@ def test_limits_are_read_as_compose_reads_them(settings, monkeypatch, line, cpus
         ("cpus: many", "worker has cpus 'many'"),
         ("mem_limit: -1", "mem_limit -1"),
         ("environment: [A=$UNSET_HERE]", "UNSET_HERE, which is not set"),
-        ("x-kubernetes: [a]", "no map"),
-        ("x-kubernetes: {resources: {limits: 5}}", "no map"),
-        ("x-kubernetes: {volumeMounts: /data}", "no list of maps"),
+        ("x-kubernetes: [a]", "not a map"),
+        ("x-kubernetes: {resources: {limits: 5}}", "not a map"),
+        ("x-kubernetes: {volumeMounts: /data}", "not a list of maps"),
     ],
 )
 def test_a_setting_that_cannot_be_read_is_named(settings, line, words):

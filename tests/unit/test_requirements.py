@@ -260,7 +260,7 @@ def test_unreadable_pip_settings_stop_the_download(file, index):
 
 
 def test_a_line_that_is_no_requirement_is_wrong_input(file, index):
-    with pytest.raises(InputError, match=r"(?s)no requirement.*top=1\.0") as refusal:
+    with pytest.raises(InputError, match=r"(?s)invalid requirement.*top=1\.0") as refusal:
         install(file, "top=1.0")
     assert "`-`" not in str(refusal.value)
 

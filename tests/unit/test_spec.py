@@ -133,7 +133,12 @@ def test_allow_takes_addresses_and_networks():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "no address"), ("laptop", "no address"), ("10.0.0.0/33", "no address"), ("10.0.0.7/8", "or 10.0.0.0/8")],
+    [
+        ("", "not an IP address"),
+        ("laptop", "not an IP address"),
+        ("10.0.0.0/33", "not an IP address"),
+        ("10.0.0.7/8", "or 10.0.0.0/8"),
+    ],
 )
 def test_allow_refuses_what_is_no_network_or_is_ambiguous(text, message):
     with pytest.raises(InputError, match=message):

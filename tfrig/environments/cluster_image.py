@@ -149,7 +149,7 @@ def check_image_upload() -> Found:
     if load:
         return Found(f"Built here, and loaded by `{shlex.join(load)}`.")
     return Found(
-        f"Neither {REGISTRY} nor {LOAD} is set, so only a cluster that shares this engine's images has tfrig's.",
+        f"Neither {REGISTRY} nor {LOAD} is set, so only a cluster that shares this engine's images can run tfrig.",
         "Set one of them.",
     )
 
@@ -160,11 +160,11 @@ def _upload_settings() -> tuple[str, list[str]]:
     try:
         load = shlex.split(os.environ.get(LOAD, ""))
     except ValueError as error:
-        raise InputError(f"{LOAD} is no command ({error}).", advice="Check its quotes.") from None
+        raise InputError(f"{LOAD} is not a valid command ({error}).", advice="Check its quotes.") from None
     if registry and load:
         raise InputError(f"Both {REGISTRY} and {LOAD} are set.", advice="Unset one of them.")
     if "://" in registry:
-        raise InputError(f"{REGISTRY} is {registry}.", advice="Write it as images' names begin: HOST[:PORT][/PATH].")
+        raise InputError(f"{REGISTRY} is {registry}.", advice="Write it as HOST[:PORT][/PATH].")
     return registry, load
 
 

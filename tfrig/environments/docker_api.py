@@ -186,7 +186,7 @@ def pull_image(client: docker.DockerClient, name: str) -> str | None:
         except (docker.errors.DockerException, OSError, ValueError) as error:
             if isinstance(error, docker.errors.APIError | requests.RequestException):
                 raise
-            say(f"Docker's credential helper failed, so the pull goes without a login. Check credsStore: {error}")
+            say(f"Docker's credential helper failed, so the image is pulled anonymously. Check credsStore: {error}")
             events = client.api.pull(name, stream=True, decode=True, auth_config={})
         for event in events:
             raise_if_error(event)

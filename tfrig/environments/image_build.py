@@ -116,7 +116,7 @@ def ensure_images(client: docker.DockerClient, *, cuda: bool) -> Images:
             if not has_image(client, tensorflow):
                 platform = platform_of(client, base)
                 wheels = download_wheels(lock_file(platform.machine, cuda=cuda), platform)
-                say(f"Building {tensorflow}, which takes a few minutes, once")
+                say(f"Building {tensorflow} (first time only, a few minutes)")
                 build_layer(client, base, wheels, tensorflow)
             _build_absent(client, [node, trainer])
             if not cuda:
@@ -266,7 +266,7 @@ def _build(client: docker.DockerClient, recipe: _Recipe) -> None:
         lines = re.sub(r"\x1b\[\d*m", "", "".join(output)).strip().splitlines()
         raise TfrigError(
             "\n".join([f"Could not build {recipe.tag}: {reason}", *lines[-15:]])
-            + "\nFix what these lines name, or check the engine's disk space with `docker system df`."
+            + "\nFix the error above, or check the engine's disk space with `docker system df`."
         ) from error
 
 
@@ -317,7 +317,7 @@ def build_layer(client: docker.DockerClient, base: str, wheels: Sequence[Path], 
             raise docker.errors.DockerException("\n".join(["", *output.decode(errors="replace").splitlines()[-15:]]))
 
     steps: dict[str, Callable[[], None]] = {
-        "Sending the wheels to the engine": send_wheels,
+        "Copying the wheels to Docker": send_wheels,
         **{name: partial(run, script) for name, script in LAYER_STEPS.items()},
         "Saving the image": partial(container.commit, *tag.split(":"), changes='CMD ["python"]'),
     }
@@ -330,7 +330,7 @@ def build_layer(client: docker.DockerClient, base: str, wheels: Sequence[Path], 
         reason = f"not done after {STEP_TIMEOUT_SECONDS} s" if isinstance(error, TimeoutError) else explanation(error)
         raise TfrigError(
             f"Could not build {tag}. {name} failed: {reason}\n"
-            "Fix what that names, or check the engine's disk space with `docker system df`."
+            "Fix that error, or check the engine's disk space with `docker system df`."
         ) from error
     finally:
         try:

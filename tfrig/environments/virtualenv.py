@@ -118,8 +118,8 @@ def _say_changed_versions(file: Path, contents: Contents, base: Interpreter) -> 
         if base_versions.get(name, version) != version:
             changes.append(f"{name} {version} in place of {base_versions[name]}")
     if changes:
-        alone = " The script and the servers run on its packages alone." if contents.stands_alone else ""
-        say(f"{file.name} brings {listed(changes, 6)}.{alone}")
+        alone = " The script and the servers use only the packages from that file." if contents.stands_alone else ""
+        say(f"{file.name} installs {listed(changes, 6)}.{alone}")
 
 
 class _Installer:
@@ -147,7 +147,7 @@ class _Installer:
                 contents = self._fill(packages)
             except UvFailed:
                 raise error from None
-            say(f"The newest {name} that suits could not be built, so an older wheel of it is used.")
+            say(f"The newest matching release of {name} could not be built, so an older wheel is used.")
         if not contents.stands_alone:
             lines = [f"import site; site.addsitedir({path!a})\n" for path in self._base.folders]
             (packages / "zz-base.pth").write_text("".join(lines))  # its name puts it after the projects' own
@@ -287,19 +287,19 @@ def _explain_failure(error: UvFailed, file: Path, base: Interpreter) -> TfrigErr
     python = f"Python {base.version}{'' if base.is_host else ' on Linux'}"
     if "Couldn't parse" in str(error) or "Unexpected" in str(error).partition("\n")[0]:
         reason = re.sub(r"\A.*\n\s*(?:[Cc]aused by|cause):\s*", "", str(error))
-        return InputError(f"{file} has a line that is no requirement: {reason}\nCorrect that line.")
+        return InputError(f"{file} has an invalid requirement: {reason}\nCorrect that line.")
     if "Hash mismatch" in str(error):
         advice = "If the package is the right one, add the hash of its wheel for that Python."
         return InputError(f"A download for {python} does not have a hash that {file} lists.\n{error}\n{advice}")
     if error.is_conflict():
-        advice = "Check the spelling of what this names, and loosen or remove its pin."
+        advice = "Check the spelling of that package, and loosen or remove its pin."
         if re.search("ABI tag|Python>=|implementation tag", str(error)):
             advice = "That release is for another Python. Pin another, or run on an image that has it, with --image."
-        return InputError(f"{file} cannot be met for {python}.\n{error}\n{advice}")
+        return InputError(f"The requirements in {file} cannot be satisfied for {python}.\n{error}\n{advice}")
     if re.search(r"Failed to (download and )?build", str(error)):
         return TfrigError(
             f"{error.unbuilt() or 'A project'} of {file} has no wheel for {python}, and could not be built on this "
-            f"machine:\n{error}\nMend what that names, or install it in an image of yours and pass --image."
+            f"machine:\n{error}\nFix that error, or install it in an image of yours and pass --image."
         )
     advice = "Check those lines, and pip's index and proxy settings (`pip config list`)."
     return TfrigError(f"The packages of {file} could not be installed:\n{error}\n{advice}")

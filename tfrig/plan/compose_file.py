@@ -54,7 +54,7 @@ def find_compose_file(name: str | None) -> Path:
 
 def read_compose_file(path: Path) -> ComposeFile:
     if path.stat().st_size > SIZE_LIMIT_BYTES:
-        raise InputError(f"{path} is larger than 1 MiB, so it is hardly a Compose file. Check -f.")
+        raise InputError(f"{path} is larger than 1 MiB, which is too large for a Compose file. Check -f.")
     require_utf8("The path", path)
     text = path.read_bytes()
     services = _read_services(path, text)

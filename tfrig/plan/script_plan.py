@@ -77,7 +77,7 @@ class ScriptPlan:
             for volume in self._volumes:
                 say(
                     f"The nodes get {volume.target} as {paths.prefix}{volume.target}. "
-                    "Arguments and -e values that name it are changed to that, and paths in the script are not."
+                    "Arguments and -e values are rewritten to match, but paths inside the script are not."
                 )
         job.script = self._script_for_trainer(paths)
         job.result.config |= self._config()
@@ -131,11 +131,13 @@ class ScriptPlan:
 
     def _check_program(self) -> None:
         if self._workdir and not self._workdir.is_dir():
-            raise InputError(f"-w names {self._workdir}, which is no folder. Create it first.")
+            raise InputError(f"-w names {self._workdir}, which is not a folder. Create it first.")
         if self._module is not None:
             is_dotted_name = all(re.fullmatch(r"\w[\w-]*", part) for part in self._module.split("."))
             if not is_dotted_name or self._module.endswith(".py"):
-                raise InputError(f"-m names {self._module!r}, which is no module. Write it as in -m package.train.")
+                raise InputError(
+                    f"-m names {self._module!r}, which is not a module name. Write it as in -m package.train."
+                )
         elif not self._given_script:
             raise InputError("Name the script to run, or a module with -m.")
         elif not self._script:
@@ -155,9 +157,9 @@ class ScriptPlan:
         check_range("--timeout", options["timeout_seconds"], *POSITIVE, "Give a number of seconds above 0.")
         check_range("--stop-after", options["stop_after_seconds"], *POSITIVE, "Give a number of seconds above 0.")
         if self._is_check and not options["profile"]:
-            raise InputError("A check needs its probes, and --no-profile leaves them out. Leave out --no-profile.")
+            raise InputError("The checks need the profiler, which --no-profile turns off. Leave out --no-profile.")
         if options["stop_after_seconds"] and not options["profile"]:
-            raise InputError("--stop-after counts from the first step, and --no-profile counts none. Leave one out.")
+            raise InputError("--stop-after counts from the first step, but --no-profile counts no steps. Use only one.")
         for path in (self._script, self._requirements_file, self._workdir):
             if path:
                 require_utf8("The path", real_path(path))
@@ -166,7 +168,7 @@ class ScriptPlan:
     def _check_variables(self) -> None:
         for name, value in self._variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-                raise InputError(f"{name!r} cannot name a variable. Write -e NAME=value.")
+                raise InputError(f"{name!r} is not a valid variable name. Write -e NAME=value.")
             if escape_bytes(value) != value:  # which is not shown, since it may be a secret
                 raise InputError(f"The value of {name} is not UTF-8, so the nodes cannot be given it. Convert it.")
             if name in ("TF_CONFIG", "CUDA_VISIBLE_DEVICES", "TFRIG_RUN_DIR", "TFRIG_TARGET"):

@@ -17,7 +17,9 @@ def read_spec(argument: str) -> ClusterSpec:
         return parse_spec(argument)
     path = user_path(argument)
     if not path.is_file():
-        raise InputError(f"{argument!r} is no file and no spec. Give JSON, or the form 'worker|a:2500,ps|b:2222'.")
+        raise InputError(
+            f"{argument!r} is neither a file nor a cluster spec. Give JSON, or the form 'worker|a:2500,ps|b:2222'."
+        )
     with path.open("rb") as file:
         content = file.read(2 * LIMIT_CHARACTERS + 4)
     return parse_spec(decode_text_file(content, "utf-8"))
@@ -41,7 +43,7 @@ def plan_server(
     if agent.port > 65535 or any(agent in tasks.values() for tasks in spec.jobs.values()):
         raise InputError(
             f"{job} {number} at {own} also needs port {agent.port}, {AGENT_PORT_OFFSET} higher, for its agent, "
-            "and cannot have it. Give the task another port."
+            "but that is not available. Give the task another port."
         )
     networks = [_parse_network(text) for text in allow]
     _require_secret(spec)
@@ -53,7 +55,9 @@ def _parse_network(text: str) -> str:
     try:
         interface = ipaddress.ip_interface(text.strip())
     except ValueError:
-        raise InputError(f"--allow {text!r} is no address or network. Write it as 10.0.0.7 or 10.0.0.0/24.") from None
+        raise InputError(
+            f"--allow {text!r} is not an IP address or network. Write it as 10.0.0.7 or 10.0.0.0/24."
+        ) from None
     if interface.ip != interface.network.network_address:
         raise InputError(
             f"--allow {text} could mean one address or its network. Write {interface.ip} or {interface.network}."

@@ -42,7 +42,7 @@ def mention_remote(project: Project) -> None:
         return
     for place in project.remote_places:
         say(
-            f"This is about Docker. The cluster {project.name} was also left up on Kubernetes: {place}. "
+            f"This command looked only at Docker. The cluster {project.name} is also up on Kubernetes: {place}. "
             "To reach that one, set TFRIG_RUNTIME=kubernetes."
         )
 

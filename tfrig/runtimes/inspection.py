@@ -72,13 +72,13 @@ def read_stacks(project: Project) -> Snapshot:
         folder = project.active_run()
         if not folder:
             raise TfrigError(
-                f"No run is going on in the cluster {project.name}. Ask while `tfrig run` goes on; "
-                "the report of a run that has ended has its hot lines."
+                f"No run is in progress in the cluster {project.name}. Try again during `tfrig run`; "
+                "a finished run's report lists its hot lines."
             )
         run_id = folder.path.name
         if answer := _ask(project, "stacks"):
             return Snapshot.model_validate_json(answer)
-    raise TfrigError(f"Run {run_id} did not answer within {ANSWER_SECONDS} s. It may still be starting, so ask again.")
+    raise TfrigError(f"Run {run_id} did not answer within {ANSWER_SECONDS} s. It may still be starting, so try again.")
 
 
 def read_environments(project: Project) -> Environments:

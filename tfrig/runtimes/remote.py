@@ -47,7 +47,7 @@ class SpecRuntime(Runtime):
 
     def prepare(self, shape: Shape, request: RunRequest, folder: RunFolder) -> Prepared:
         if shape != Shape(cpus=shape.cpus):
-            raise InputError("--cluster-spec says what the nodes are. Leave out --workers, --ps and --gpus.")
+            raise InputError("--cluster-spec already defines the nodes. Leave out --workers, --ps and --gpus.")
         if request.requirements or request.image:
             raise InputError(
                 "With --cluster-spec, a script runs on the Python of each `tfrig server`. "
@@ -108,7 +108,7 @@ def serve(spec_argument: str | None, job: str | None, index: str | None, allow: 
         except OSError as error:
             reason = os.strerror(error.errno or 0)
             raise TfrigError(
-                f"Port {needed_port} cannot be used: {reason}. Stop what holds it, or change the spec."
+                f"Port {needed_port} cannot be used: {reason}. Stop the process using it, or change the spec."
             ) from None
     environment = os.environ | server_environment(launch.job)
     if hasattr(os, "sched_setaffinity"):
@@ -150,7 +150,7 @@ def _usable_gpus() -> list[Gpu]:
         return []
     allowed = allowed_gpus(os.environ, present) if present else []
     if too_old := [gpu for gpu in allowed if not gpu.is_supported]:
-        say(f"{describe_too_old(too_old)} This server does without.")
+        say(f"{describe_too_old(too_old)} This server skips unsupported GPUs.")
     return [gpu for gpu in allowed if gpu.is_supported]
 
 

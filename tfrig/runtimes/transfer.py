@@ -184,7 +184,7 @@ class Upload:
             size = format_bytes(sum(listing.bytes for listing in listings))
             noun = "file" if count == 1 else "files"
             say(f"Sending {count:,} {noun} ({size}) to the nodes: {listed(names, 12)}.")
-        advice = " -v sends a path whole." if self.run_folder else ""
+        advice = " Use -v to send a whole path." if self.run_folder else ""
         if self._request.code and holds_home(self._request.code):
             say(f"Of your home folder, only the program and the modules that it imports are sent.{advice}")
         if ignored := [os.path.relpath(path) for listing in self._user_listings for path in listing.ignored]:
@@ -192,12 +192,12 @@ class Upload:
         if left_out := [os.path.relpath(path) for listing in self._user_listings for path in listing.left_out]:
             say(f"Left out: {listed(left_out, 6)}.{advice}")
         if self._request.restarts_workers:
-            say("After a restart, a copy finds only what its own node wrote. BackupAndRestore needs a volume for all.")
+            say("After a restart, each task sees only its own node's files. BackupAndRestore needs a shared volume.")
         sent = {source for listing in self._user_listings for source in listing.sources.values()}
         links = [path for path in sorted(sent) if path.is_symlink()]
         dangling = [os.path.relpath(link) for link in links if Path(os.path.realpath(link)) not in sent]
         if dangling:
-            say(f"These links lead to what the nodes do not get: {listed(dangling)}.")
+            say(f"These symlinks point to files that the nodes do not get: {listed(dangling)}.")
 
 
 def outermost(paths: Sequence[str]) -> list[str]:
@@ -240,7 +240,7 @@ def put_back(folder: RunFolder, upload: Upload) -> None:
             continue
         mount = max(containing, key=lambda mount: len(mount.target))
         if mount.read_only:
-            reason: str | None = "written to a read-only path"
+            reason: str | None = "they were written to a read-only path"
         else:
             relative = path_on_node.relative_to(mount.target)
             if mount.source == folder.path and str(relative) in reserved_names:
@@ -283,7 +283,7 @@ def _move_into_place(path: Path, mount: Mount, place: Path, placed: set[Path], s
     """Move a fetched file to ``place`` and add that to ``placed``. Return None, or the reason for leaving it."""
     try:
         if place != mount.source and not place.parent.resolve().is_relative_to(mount.source.resolve()):
-            return "written through a link that leads out of its folder"
+            return "they were written through a symlink that leads out of its folder"
         if os.path.lexists(place):
             status = place.lstat()
             if _are_equal(path, place):

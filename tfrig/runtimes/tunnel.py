@@ -86,7 +86,7 @@ class Tunnel(http.client.HTTPConnection):
     def _response(self) -> http.client.HTTPResponse:
         response = self.getresponse()
         if response.status != HTTPStatus.OK:
-            raise TfrigError(f"The trainer could not do as asked: {response.read().decode()}.")
+            raise TfrigError(f"The trainer rejected the request: {response.read().decode()}.")
         return response
 
 

@@ -73,7 +73,7 @@ def check_engine(machine: Machine) -> Found:
         if settings:
             json.loads(Path(settings).read_bytes())
     except (OSError, ValueError) as error:
-        return Found(f"{text} Its client's {settings} is ignored: {error}.", "Correct or remove that file.")
+        return Found(f"{text} The client configuration {settings} is ignored: {error}.", "Correct or remove that file.")
     return Found(text)
 
 
@@ -95,7 +95,7 @@ def _check_file(file: Path) -> Found:
     try:
         Compose("tfrig", (file,), images | numbers).run("config", "--quiet")
     except Unavailable:
-        return Found(f"{file} is read once Compose is there.")
+        return Found(f"{file} cannot be checked until Compose is installed.")
     except TfrigError as error:
         found, _, advice = str(error).rpartition("\n")
         raise InputError(" ".join(found.split()), advice=advice) from None
@@ -118,17 +118,17 @@ def _check_base(client: docker.DockerClient, pull: bool) -> Found:
     base = find_base(client) if pull else held_base(client)
     if not base:
         if os.environ.get("TFRIG_BASE_IMAGE"):
-            text = f"TFRIG_BASE_IMAGE names {wanted_base()!r}, which the engine does not hold."
+            text = f"TFRIG_BASE_IMAGE names {wanted_base()!r}, which Docker does not have locally."
             return Found(text, "`up` will try to pull it. Check the name, or unset the variable.")
         return Found(f"{wanted_base()} will be pulled. Where no registry is reachable, `make base-image` makes one.")
     if has_tensorflow(client, cuda=False):
-        return Found(f"{base}, with TensorFlow built on it.")
+        return Found(f"{base}, and the TensorFlow image is already built.")
     return Found(f"{base}, with Python {platform_of(client, base).python_version}. The first `up` builds on it.")
 
 
 def _check_cpus(machine: Machine, requested: str | None, workers: int) -> Found:
     if not held_base(machine.client):
-        return Found(f"{machine.info['NCPU']} CPUs. Their cores are read once the base image is there.")
+        return Found(f"{machine.info['NCPU']} CPUs. Their layout is checked after the first `up`.")
     return describe_pool(machine.cpu_pool(requested), workers)
 
 
@@ -150,7 +150,7 @@ def _check_gpus(machine: Machine, requested: str | None) -> Found:
             advice="Install the NVIDIA Container Toolkit and restart Docker, or leave out --gpus.",
         ) from None
     if machine.is_wsl and len(gpus) < len(list_gpus()):
-        text = f"{found.text} Under WSL2 a container gets every GPU, and only TensorFlow is kept to these."
+        text = f"{found.text} Under WSL2 a container gets every GPU, and only TensorFlow is limited to these."
         return Found(text, "A script that sets CUDA_VISIBLE_DEVICES itself can reach the others.")
     return found
 
@@ -158,22 +158,22 @@ def _check_gpus(machine: Machine, requested: str | None) -> Found:
 def _check_mounts(machine: Machine) -> Found:
     """Check that a container can write in a mounted folder. Failure is a warning, since only runs need it."""
     if not (base := held_base(machine.client)):
-        return Found("They are tried once the base image is there.")
+        return Found("Not checked yet: that needs the base image.")
     if problem := _try_to_write(machine, base):
         advice = (
             "Runs need the engine to share this machine's folders: run tfrig where the engine is, or see its settings."
         )
         if machine.info.get("DockerRootDir", "").startswith("/var/snap/"):
-            advice = "Docker's snap is confined too tightly for tfrig. Install Docker from a package in its place."
-        return Found(f"A container could not write in a folder of yours: {problem}", advice)
+            advice = "Docker's snap is confined too tightly for tfrig. Install Docker Engine from a package instead."
+        return Found(f"A container could not write to a mounted folder: {problem}", advice)
     protections = {"userns": "userns-remap", "selinux": "SELinux"}
     lifted = [name for option, name in protections.items() if machine.has(option)]
     if lifted:
         return Found(
             f"Containers that mount your files are exempted from the engine's {' and '.join(lifted)}.",
-            "They still have no root, capability or outside network. TFRIG_RUNTIME=local uses no containers.",
+            "They still have no root, capabilities or internet. TFRIG_RUNTIME=local uses no containers.",
         )
-    return Found("A container could write in a folder of yours.")
+    return Found("Containers can write to a mounted folder.")
 
 
 def _try_to_write(machine: Machine, base: str) -> str | None:
@@ -190,7 +190,7 @@ def _try_to_write(machine: Machine, base: str) -> str | None:
         except (TfrigError, docker.errors.APIError) as error:
             reason = explanation(error).removesuffix(getattr(error, "advice", "")).strip()
             return f"{reason.splitlines()[-1].rstrip('.')}."
-        return None if Path(folder, "written").exists() else "its file did not arrive here."
+        return None if Path(folder, "written").exists() else "the file that it wrote is not on this machine."
 
 
 def _check_disk(machine: Machine, cuda: bool) -> Found:

@@ -240,7 +240,7 @@ def await_nodes(
     nodes = list_nodes(client, project)
     faulty = [node for node in nodes if node.health in ("paused", "disconnected")]
     awaited = {node.id for node in nodes} - {node.id for node in [*faulty, *skipped]}
-    with say_if_slow("Waiting for the nodes to answer."):
+    with say_if_slow("Waiting for the nodes to start."):
         await_healthy(client, project, awaited, ask_early=True)
     for node in faulty:
         say(f"{node.name} is {node.health}. `tfrig fault clear {node.name}` brings it back.")

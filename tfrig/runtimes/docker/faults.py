@@ -41,7 +41,7 @@ def apply_fault(stack: Stack, kind: str, name: str) -> str:
         raise InputError(f"{node.name} is not running. Start it with `tfrig fault clear {node.name}`.")
     sentence = f"{node.name} {OUTCOMES[kind]}."
     if kind == "pause" and node.state != "paused":  # before the event, since it may wait for a few seconds
-        with say_if_slow(f"Waiting for a moment between the health checks of {node.name}."):
+        with say_if_slow(f"Waiting for the current health check of {node.name} to end."):
             pause(stack.client, node.id)
     if run := stack.project.active_run():
         add_note(run, f"fault-{kind}", node.name, sentence)

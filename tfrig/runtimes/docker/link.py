@@ -164,7 +164,9 @@ class Switch:
         first.put(reason)
         if is_ready and not self._closing.is_set():
             self._closing.set()
-            self._note("link-lost", f"The switch of --link has ended ({reason}). The run goes on without its links.")
+            self._note(
+                "link-lost", f"The network emulator of --link has stopped ({reason}). The run continues without it."
+            )
 
     def _watch(self) -> None:
         while not self._closing.wait(LOOK_SECONDS):
@@ -248,8 +250,8 @@ def _trouble(report: SwitchReport) -> tuple[str, str]:
             "so the run is slower than its links would make it. Use a lower rate or fewer nodes."
         )
     return "link-late", (
-        f"Packets arrive {1000 * report.value:.1f} ms later than --link asks, since the switch has to wait for a CPU. "
-        "Leave it one: use fewer workers, or a wider --cpuset-cpus."
+        f"Packets arrive {1000 * report.value:.1f} ms later than --link asks, since the emulator waits for a CPU. "
+        "To free one, use fewer workers, or a wider --cpuset-cpus."
     )
 
 

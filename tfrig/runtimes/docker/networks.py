@@ -138,7 +138,7 @@ def proxy_variables() -> dict[str, str]:
     for name, value in list(variables.items()):
         with suppress(ValueError):  # it is no URL, and is passed on as it is
             if name.lower() in _PROXIES and _is_loopback(urlsplit(value if "//" in value else f"//{value}").hostname):
-                say(f"{name} is on this machine's loopback, which nodes cannot reach. They go without it.")
+                say(f"{name} is on this machine's loopback, which nodes cannot reach. It is not passed to them.")
                 del variables[name]
     if proxies := sorted(name for name in variables if name.lower() in _PROXIES):
         say(f"The script is given this shell's {', '.join(proxies)}.")

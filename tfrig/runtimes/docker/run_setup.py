@@ -154,7 +154,7 @@ def describe_image(machine: Machine, name: str, user: str) -> tuple[Interpreter,
         unreadable = [as_built.executable]
     if unreadable:
         text = f"Nodes run as uid {user.partition(':')[0]}, which cannot read {unreadable[0]} in {name}."
-        advice = "Open it and the folders above it to all, with `chmod a+rX` in the Dockerfile."
+        advice = "Make it and its parent folders world-readable, with `chmod a+rX` in the Dockerfile."
         if not python or tensorflow_in(python.packages) != tensorflow_in(as_built.packages):
             raise InputError(f"{text} {advice}")
         say(f"{text} If the script needs a package from there: {advice}")
@@ -188,7 +188,7 @@ def user_for_mounts(mounts: Sequence[Mount]) -> str | None:
             verb = "read"
         else:
             continue
-        say(f"To {verb} {mount.source}, the nodes run as uid {user.partition(':')[0]}, still with no capability.")
+        say(f"To {verb} {mount.source}, the nodes run as uid {user.partition(':')[0]}, without any capabilities.")
         return user
     return None
 
@@ -206,7 +206,7 @@ def user_for_runs(runs: Path, user: str | None) -> str | None:
     if os.getuid() != 0 or status.st_mode & stat.S_IXOTH:
         return user
     if user is None:
-        say(f"To enter {runs}, the nodes run as uid {status.st_uid}, still with no capability.")
+        say(f"To enter {runs}, the nodes run as uid {status.st_uid}, without any capabilities.")
         return f"{status.st_uid}:{status.st_gid}"
     if user.partition(":")[0] != str(status.st_uid):
         raise InputError(f"The nodes run as another user, who cannot enter {runs}. Allow that with `chmod o+x`.")

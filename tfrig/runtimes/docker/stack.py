@@ -135,7 +135,7 @@ def _replica_counts(
             )
         elif requested is None and count < len(started):
             messages.append(
-                f"{role} was scaled down to {count} by hand, and stays so. {flag} {len(started)} undoes that."
+                f"{role} was scaled down to {count} by hand, so tfrig keeps that. Undo it with {flag} {len(started)}."
             )
         counts[role] = count
     counts["worker"] = counts["worker"] or file.scales["worker"]
@@ -146,7 +146,7 @@ def _refuse_changes_during_run(desired: Desired) -> None:
     before = desired.before
     if desired.state.gpus != before.gpus or desired.counts["ps"] != len(before.container_numbers["ps"]):
         raise InputError(
-            "A run is going on, and only its workers and CPUs can change meanwhile. "
+            "A run is in progress, so only the worker count and the CPUs can change. "
             "Stop it with Ctrl-C, then pass the new --ps or --gpus to `tfrig train --resume latest`."
         )
 
@@ -214,7 +214,7 @@ class Stack:
                 images = ensure_images(self.client, cuda=bool(state.gpus))
                 close_online_network(self.client, self.project.name)
                 if has_host_reachable_network(self.client, self.project.name):
-                    say("The cluster's network lets in every user of this machine. It is recreated, with the nodes.")
+                    say("The cluster's network is open to every user of this machine. Recreating it and the nodes.")
                     self._remove_all()
                     nodes = []
                 self._write_overrides(desired, file, images, setup)
@@ -309,7 +309,7 @@ class Stack:
         for node in lost:
             say(
                 f"{node.name} has lost access to its GPU, as a container can at a `systemctl daemon-reload` or a "
-                f"change of its CPUs. {remedy}. `nvidia-ctk system create-dev-char-symlinks` is a lasting cure."
+                f"change of its CPUs. {remedy}. `nvidia-ctk system create-dev-char-symlinks` prevents this."
             )
         if desired.during_run or not lost:
             return pinned, lost
@@ -352,7 +352,7 @@ class Stack:
         trainer = self.trainer()
         if not trainer or trainer.state != "running":
             return
-        with say_if_slow("Waiting for the run of a killed command to save and stop."):
+        with say_if_slow("Waiting for the previous run, whose command was killed, to save and stop."):
             for _ in attempts(TRAINER_STOP_SECONDS):
                 status = read_status(trainer.endpoint)
                 if not status or not status.is_running:
@@ -423,7 +423,7 @@ def _share_with_plain_compose(compose: Compose, warn: bool) -> None:
         return
     if warn and not is_written:
         path = compose.files[0].with_name(".env")
-        say(f"{path} is your own and stays as it is, so plain Compose will not see this cluster.")
+        say(f"{path} was not written by tfrig and is left alone, so plain Compose will not see this cluster.")
 
 
 def _try_settings(compose: Compose) -> None:
@@ -435,7 +435,7 @@ def _try_settings(compose: Compose) -> None:
         try:
             compose.run("run", "--rm", "-T", "--no-deps", "--entrypoint", "true", role)
         except TfrigError as error:
-            raise InputError(f"The new settings of {role} do not work, so the cluster is as it was. {error}") from None
+            raise InputError(f"The new settings of {role} do not work, so the cluster is unchanged. {error}") from None
 
 
 def _fingerprint(compose: Compose, counts: dict[str, int], nodes: Sequence[Container]) -> str:

@@ -86,7 +86,7 @@ class TrainerContainer(Trainer):
         except ENGINE_ERRORS:
             return "The trainer was lost with the Docker engine, which no longer answers. Check `docker info`."
         if not details or details["State"]["Status"] in ("removing", "dead"):
-            return "The trainer's container was removed, as by `docker rm -f`, while the run went on."
+            return "The trainer's container was removed, as by `docker rm -f`, during the run."
         details["State"]["OOMKilled"] |= bool(self._news and self._news.out_of_memory)
         if cause := out_of_memory(details, "trainer"):
             return f"The trainer was killed: {cause}."

@@ -15,7 +15,7 @@ from tfrig.host.console import say
 from tfrig.host.machine_checks import Found
 
 CALL_SECONDS = 30.0
-ROLE_ADVICE = "Ask the cluster's administrator for the Role in docs/kubernetes.md."
+ROLE_ADVICE = "Ask the cluster's administrator for the Role in docs/reference/kubernetes.md."
 QUOTA_ADVICE = (
     "Fit the workers, and each service's cpus and mem_limit in the Compose file, to `kubectl describe quota`."
 )
@@ -28,7 +28,7 @@ _PLATFORM_GROUPS: dict[str, ClusterPlatform] = {"security.openshift.io": "opensh
 
 #: The first release whose StatefulSets can count from 1.
 OLDEST_RELEASE = (1, 27)
-#: The Role in docs/kubernetes.md.
+#: The Role in docs/reference/kubernetes.md.
 RIGHTS = {
     "pods": ("get", "list", "create", "delete"),
     "pods/exec": ("get", "create"),
@@ -188,4 +188,4 @@ def check_rights(kubectl: Kubectl) -> Found:
     lacking = [" ".join(right) for right, allowed in zip(rights, answers, strict=True) if not allowed]
     if lacking:
         raise TfrigError(f"This user may not {itemized(lacking)}.", advice=ROLE_ADVICE)
-    return Found("All that tfrig needs in that namespace.")
+    return Found("This user has every permission that tfrig needs in that namespace.")

@@ -191,7 +191,7 @@ class KubernetesRuntime(Runtime):
             delivers_in_place=True,
             # A cluster's name server may keep an old answer for 30 s, and a new machine has to pull the image.
             patience=4,
-            advice_for_lost_node="`tfrig status` says what holds it up.",
+            advice_for_lost_node="`tfrig status` shows why it is not ready.",
             deliveries=upload.deliveries,
         )
         if has_gpus and request.single:

@@ -198,7 +198,7 @@ class PodConnection:
                 str(pods[0].problem() or f"The pod {self._pod} lost contact with this machine, and ended its run.")
             )
         if not pods or pods[0].has_ended:
-            raise PodGone(f"The pod {self._pod} was deleted or evicted while the run went on.")
+            raise PodGone(f"The pod {self._pod} was deleted or evicted during the run.")
 
     def _say(self, text: str) -> None:
         self.report(Message(kind="say", text=text))

@@ -101,7 +101,7 @@ def _check_extension(extension: dict[str, Any]) -> None:
     for name in ("volumes", "volumeMounts", "env", "tolerations"):
         items = extension.get(name, [])
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
-            raise ValueError(f"{name} in {EXTENSION} that is no list of maps. Write it as in a pod")
+            raise ValueError(f"{name} in {EXTENSION} that is not a list of maps. Write it as in a pod")
     resources = _map(f"resources in {EXTENSION}", extension.get("resources"))
     _map(f"limits in {EXTENSION}", resources.get("limits"))
 
@@ -130,7 +130,7 @@ def _interpolated(value: Any) -> Any:
 def _map(name: str, value: Any) -> dict[str, Any]:
     """Return the setting as a dict, which is empty if it is unset. Raises ValueError if it is no map."""
     if not isinstance(value or {}, dict):
-        raise ValueError(f"{name} {value!r}, which is no map. Write its fields as NAME: VALUE")
+        raise ValueError(f"{name} {value!r}, which is not a map. Write its fields as NAME: VALUE")
     return dict(value or {})
 
 

@@ -279,7 +279,7 @@ def _creation_problem(name: str, events: Sequence[Object]) -> PodProblem | None:
     if not own or own[-1].get("reason") != "FailedCreate":
         return None
     reason = own[-1]["message"].partition("failed error: ")[2] or own[-1]["message"]
-    advice = QUOTA_ADVICE if "quota" in reason else "Change what that names, in x-kubernetes of the Compose file."
+    advice = QUOTA_ADVICE if "quota" in reason else "Change that field under x-kubernetes in the Compose file."
     return PodProblem("other", name, f"{name} cannot be created: {reason}", advice)
 
 

@@ -146,7 +146,7 @@ class StatefulSets:
             is_same = shape.gpus in (None, state.gpus) and shape.cpus in (None, state.cpus)
             if not is_same or counts["ps"] != before.replicas.get("ps"):
                 raise InputError(
-                    "A run is going on, and only the number of its workers can change meanwhile. Stop it with Ctrl-C, "
+                    "A run is in progress, so only the worker count can change. Stop it with Ctrl-C, "
                     "then pass the new --ps, --cpuset-cpus or --gpus to `tfrig train --resume latest`."
                 )
             self._scale("worker", counts["worker"], state.model_copy(update={"scales": file.scales}))
@@ -239,7 +239,7 @@ class StatefulSets:
             return wanted, False
         for role, settings in manifests.settings.items():
             if settings.ignored:
-                say(f"Kubernetes has no use for {listed(settings.ignored, 8)} of {role}. See x-kubernetes.")
+                say(f"Kubernetes ignores {listed(settings.ignored, 8)} of {role}. See x-kubernetes.")
         if f"secret/{manifests.project}-agents" not in before.by_name:
             self.kubectl.create(manifests.secret(secrets.token_hex(32)))
             if before.sets:  # pods that have outlived their secret hold its old value
@@ -293,7 +293,7 @@ class StatefulSets:
             unit = "CPU" if quota == 1 else "CPUs"
             say(
                 f"Not pinned: {listed(unpinned)} may use {quota:g} {unit} by a quota, on shared "
-                "cores. Cores of their own need whole cpus, mem_limit, and the kubelet's static CPU policy."
+                "cores. Exclusive cores need an integer cpus, mem_limit, and the kubelet's static CPU policy."
             )
 
 
@@ -307,9 +307,9 @@ def _next_state(shape: Shape, file: ComposeFile, worker: Settings, before: State
     state.worker_cpus = worker.cpus or share or None
     if cpus and (cpus, state.worker_cpus) != (before.cpus, before.worker_cpus):
         quota = state.worker_cpus or DEFAULT_WORKER_CPUS
-        say(f"Kubernetes chooses the CPUs, so they need not be {cpus}. Each worker may use {quota:g}.")
+        say(f"Kubernetes chooses the CPUs, so they may not be {cpus}. Each worker may use {quota:g}.")
     if state.gpus not in (None, "all", before.gpus):
-        say(f"Kubernetes chooses the GPUs, so they need not be {state.gpus}. Each worker asks for one.")
+        say(f"Kubernetes chooses the GPUs, so they may not be {state.gpus}. Each worker asks for one.")
     return state
 
 

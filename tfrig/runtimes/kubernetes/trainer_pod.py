@@ -176,7 +176,7 @@ class TrainerPod(Trainer):
             _discard_pod(self._kubectl, self._project, run_id)
             if isinstance(error, KubectlFailed) and "AlreadyExists" in error.reason:
                 raise TfrigError(
-                    f"The pod {self._name} exists, so another run has the cluster. Wait, or use another with -p."
+                    f"The pod {self._name} exists, so another run is using the cluster. Wait, or use another with -p."
                 ) from None
             raise
 

@@ -61,11 +61,11 @@ def _check_tensorflow(cuda: bool) -> Found:
     """Check this Python, and say whether its own TensorFlow is used."""
     python = check_python().text
     installed = first_installed(*TENSORFLOWS)
-    fallback = "tfrig uses its locked one, from its cache."
+    fallback = "tfrig uses a pinned release from its own cache."
     if not installed:
         return Found(f"{python} It has no TensorFlow, so {fallback}")
     if missing := _missing_requirement(cuda):
-        advice = f"Your packages stay as they are. To use them, install {missing}."
+        advice = f"Your packages are not changed. To use them, install {missing}."
         return Found(f"{python} Its TensorFlow {installed.version} is not used: {fallback}", advice)
     return Found(f"{python} It has TensorFlow {installed.version}.")
 
@@ -139,7 +139,7 @@ def _cache_key(cuda: bool) -> bytes:
 
 def _locked_tensorflow(cuda: bool) -> Path:
     """Return the cached folder that holds the locked TensorFlow, and install it there the first time."""
-    step = f"Installing TensorFlow in {cache_folder('packages')}, which takes a minute or two, once"
+    step = f"Installing TensorFlow in {cache_folder('packages')} (first time only, a minute or two)"
     return cached_packages(
         "tensorflow",
         _cache_key(cuda),

@@ -17,7 +17,7 @@ _EXPOSURE = "anyone who can reach this machine could run code on its TensorFlow 
 def check_isolation() -> Found:
     """Check for a private network. Without one, local servers run only if TFRIG_RUNTIME=local is set."""
     if can_isolate():
-        return Found("Local processes get a private one.")
+        return Found("Local processes get a private network namespace.")
     text = "This system allows no private network for local processes"
     if sys.platform == "linux" and not shutil.which(UNSHARE[0]):
         text = "Without util-linux's unshare, there is no private network for local processes"
