@@ -1,5 +1,6 @@
 import inspect
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,12 +10,14 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import typer
 
 from tfrig import Cluster, TfrigError, __version__
-from tfrig.cli import follow, main
+from tfrig.cli import app, follow, main
 from tfrig.common.job import Live
 from tfrig.common.result import Result
 from tfrig.host import console
+from tfrig.options import NOT_FOR_SWEEP, SweepOptions, declared
 from tfrig.plan import training_plan
 
 NO_ENGINE = "The Docker engine is not running"
@@ -153,6 +156,46 @@ def test_a_stopped_engine_is_named_with_status_1(tfrig, tmp_path, command):
     assert not (tmp_path / "runs").exists()
 
 
+TOP = typer.main.get_command(app)
+
+
+def test_the_help_lists_every_command_with_its_whole_summary_on_one_line(tfrig, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    _, output, _ = tfrig("--help")
+    lines = [line.split(None, 1) for line in output.splitlines()]
+    for name, command in TOP.commands.items():
+        assert [name, command.help.splitlines()[0]] in lines
+
+
+@pytest.mark.parametrize("name", TOP.commands)
+def test_a_commands_help_describes_every_flag_and_argument_in_80_columns(tfrig, name):
+    status, output, _ = tfrig(f"{name} --help")
+    assert status == 0 and max(map(len, output.splitlines())) <= 80
+    assert "<" not in output  # as in Typer's <str> for a value that has no name
+    for parameter in TOP.commands[name].params:
+        spelling = parameter.metavar if parameter.param_type_name == "argument" else parameter.opts[0]
+        assert parameter.help and (spelling in output) != parameter.hidden
+
+
+@pytest.mark.parametrize("name", ["up", "train", "run", "check", "sweep", "report", "shell", "fault", "server", "lab"])
+def test_a_commands_examples_are_in_its_help_and_parse(tfrig, name):
+    examples = tfrig(f"{name} --help")[1].partition("\nExamples:\n")[2].replace("\\\n", "")
+    commands = [words for line in examples.splitlines() if (words := shlex.split(line, comments=True))]
+    assert commands
+    for words in commands:
+        assert words[:2] == ["tfrig", name]
+        TOP.commands[name].make_context(name, words[2:])
+
+
+@pytest.mark.parametrize("keyword", sorted(NOT_FOR_SWEEP))
+def test_a_flag_that_the_help_of_sweep_hides_is_one_that_it_refuses(tfrig, keyword):
+    flag = declared(SweepOptions)[keyword]
+    spelling = flag.spelling(keyword)
+    value = "" if flag.parsed_as is bool else "x"
+    for subject in ("empty.py", "--model mlp"):
+        assert_one_message(tfrig(f"sweep {subject} {spelling} {value}"), 2, spelling)
+
+
 def test_the_version_needs_no_engine(tfrig):
     assert tfrig("--version") == (0, f"tfrig {__version__}\n", "")
 
@@ -227,4 +270,4 @@ def test_a_phase_without_progress_is_named_once_after_two_seconds(monkeypatch, c
 
     monkeypatch.setattr(follow, "time", clock := Mock())
     follow.show_lines(states())
-    assert capsys.readouterr().err == "The run is still in its set-up.\n"
+    assert capsys.readouterr().err == "Still setting up.\n"

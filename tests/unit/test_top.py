@@ -59,7 +59,7 @@ def test_without_a_terminal_it_prints_one_snapshot(folder, capsys):
 
 def test_with_no_run_it_says_so(project, capsys):
     show_top(NAME)
-    assert f"No run is going on in the cluster {NAME}" in capsys.readouterr().out
+    assert f"No run is in progress in the cluster {NAME}" in capsys.readouterr().out
 
 
 def test_it_follows_a_run_from_before_its_first_news_to_after_its_end(project, folder):
@@ -92,7 +92,7 @@ def test_a_node_whose_samples_stopped_shows_no_old_figures(project, folder):
 def test_a_run_that_sends_no_news_is_marked(project, folder):
     publish(folder, 5, {"worker-1": recent(5)})
     os.utime(folder.live, (time.time() - 60,) * 2)
-    assert "no news for 6" in lines(Top(NAME))[0]
+    assert "no update for 6" in lines(Top(NAME))[0]
 
 
 @pytest.mark.parametrize("prefix", [NAME, "[bold]a-host-with-a-very-long-name.example.invalid"])

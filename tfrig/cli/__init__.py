@@ -10,14 +10,27 @@ from typing import Annotated
 import typer
 
 from tfrig import __version__
-from tfrig.cli.subcommands import COMMANDS, File, ProjectName, stop_signals
+from tfrig.cli.colour import say_error
+from tfrig.cli.flags import File, ProjectName
+from tfrig.cli.help_layout import GroupedApp, add_commands
+from tfrig.cli.subcommands import COMMANDS, stop_signals
 from tfrig.common.errors import TfrigError
 from tfrig.common.streams import forgive_output_errors
-from tfrig.host.console import say
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in COMMANDS:
-    app.command()(command)
+_EXAMPLES = """\
+# Start a cluster, train a model on it, and remove it
+tfrig up
+tfrig train
+tfrig down
+# See a command's options and examples
+tfrig run --help
+"""
+
+# Rich's help is turned off because importing Rich would slow down --help.
+app = typer.Typer(
+    cls=GroupedApp, epilog=_EXAMPLES, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+add_commands(app, COMMANDS)
 
 
 def _print_version(asked: bool) -> None:
@@ -35,13 +48,15 @@ def _common(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run a real distributed TensorFlow cluster on this machine, and see where the work goes."""
+    """Run a distributed TensorFlow cluster on this machine, and find out whether your training is correct, why it is
+    slow, and whether it will scale.
+    """
     from tfrig.host.machine_checks import check_system
 
     check_system()
     # Every subcommand takes -p and -f too. Given here, they become its defaults.
     given = {name: value for name, value in (("project", project), ("file", file)) if value is not None}
-    context.default_map = {command.__name__: given for command in COMMANDS}
+    context.default_map = {command.__name__: given for commands in COMMANDS.values() for command in commands}
 
 
 def main() -> None:
@@ -54,7 +69,7 @@ def main() -> None:
     status = _run_command()
     output.flush()
     if output.error and not isinstance(output.error, BrokenPipeError):  # a reader such as `head` has seen enough
-        say(f"Part of the standard output could not be written: {output.error.strerror}.")
+        say_error(f"Part of the standard output could not be written: {output.error.strerror}.")
         status = status or 1
     sys.exit(status)
 
@@ -65,8 +80,8 @@ def _run_command() -> int | str | None:
     except SystemExit as end:
         return end.code
     except TfrigError as error:
-        say(str(error))
+        say_error(str(error))
         return error.exit_status
     except OSError as error:
-        say(f"{error.filename or 'tfrig'}: {error.strerror or error}. Check its permissions and the free space.")
+        say_error(f"{error.filename or 'tfrig'}: {error.strerror or error}. Check its permissions and the free space.")
     return 1

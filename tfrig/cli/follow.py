@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
+from tfrig.cli import colour
 from tfrig.common.job import Live
 from tfrig.common.result import Result
 from tfrig.common.run_folder import RunFolder
@@ -15,12 +16,20 @@ from tfrig.run import Run, ending_text, interrupt, updates
 PLAIN_LINE_SECONDS = 2.0
 #: A signal that has had no answer for this long shows that printing is blocked, and the next one ends the command.
 UNANSWERED_SECONDS = 3.0
+#: What a run is doing in each phase. An epoch is shown under its own name.
+_ACTIVITIES = {
+    "set-up": "setting up",
+    "checkpoint": "saving a checkpoint",
+    "validation": "validating",
+    "evaluation": "evaluating the model",
+    "recovery": "restoring the last checkpoint",
+}
 
 
 def follow(run: Run, stop_signals: Sequence[signal.Signals], *, with_bar: bool) -> Result:
     """Show the run's progress until it ends, print its summary, and return its result."""
     states = _updates_obeying_signals(run, stop_signals)
-    if with_bar and sys.stderr.isatty():
+    if with_bar and colour.is_enabled(sys.stderr):
         _show_bar(states)
     else:
         show_lines(states)
@@ -31,9 +40,10 @@ def follow(run: Run, stop_signals: Sequence[signal.Signals], *, with_bar: bool) 
 def describe(live: Live) -> str:
     """Return one line with the run's phase and, once it trains, its losses, its speed and the time left."""
     rate = live.result.examples_per_second
+    activity = _ACTIVITIES.get(live.phase, live.phase)
     if not rate or not live.total_examples:
-        return live.phase
-    parts = [live.phase]
+        return activity
+    parts = [activity]
     if live.loss is not None:
         parts.append(f"loss {live.loss:.3f}")
     for metric in ("loss", "accuracy"):
@@ -70,18 +80,31 @@ def _naming_slow_phases(states: Iterator[Live]) -> Iterator[Live]:
         kind = live.phase.rstrip(" 0123456789")  # all epochs count as one
         if kind not in named and time.monotonic() - since >= SLOW_SECONDS:
             named.add(kind)
-            say(f"The run is still in its {live.phase}.")
+            say(f"Still {_ACTIVITIES.get(live.phase, f'in {live.phase}')}.")
         yield live
 
 
 def _show_bar(states: Iterator[Live]) -> None:
+    """Draw a progress bar below anything else that is printed meanwhile, and erase it at the end."""
     from rich.console import Console  # only a terminal needs rich
-    from rich.progress import BarColumn, Progress, TextColumn
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+    from rich.table import Column
 
-    columns = BarColumn(bar_width=20), TextColumn("{task.description}")
-    console = Console(stderr=True, soft_wrap=True)
-    with Progress(*columns, console=console, transient=True, auto_refresh=False, redirect_stdout=False) as bar:
-        task = bar.add_task("set-up", total=None)
+    # On a narrow terminal the description is cut short, so that the bar and the percentage stay whole.
+    description = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
+    bar = Progress(
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        description,
+        console=Console(stderr=True, soft_wrap=True, markup=False, emoji=False, highlight=False),
+        expand=True,
+        transient=True,
+        auto_refresh=False,
+        # A model's own prints must go through the bar's console, unless they are bound for a file or a pipe.
+        redirect_stdout=os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()),
+    )
+    task = bar.add_task(_ACTIVITIES["set-up"], total=None)  # the bar pulses until it has a total
+    with bar:
         for live in states:
             bar.update(
                 task, description=describe(live), total=live.total_examples, completed=live.done_examples, refresh=True
@@ -115,12 +138,12 @@ def _print_ending(run: Run) -> None:
     folder = RunFolder(run.folder)
     if result.train_seconds or not result.error:
         has_report = folder.report.exists()
-        subject = "The run and its report.html are" if has_report else "What could be saved of the run is"
-        print(f"\n{ending_text(run)}{subject} in {os.path.relpath(run.folder)}.", flush=True)
+        subject = "The run and its report.html are" if has_report else "The run's partial results are"
+        print(f"\n{colour.ending(ending_text(run), result)}{subject} in {os.path.relpath(run.folder)}.", flush=True)
     if result.error:
-        say(result.error)
+        colour.say_error(result.error)
 
     # A checkpoint is named for the number of examples trained on.
     saved = max((int(path.stem) for path in folder.checkpoints.glob("[0-9]*.npz")), default=None)
     if result.status != "finished" and saved is not None and (saved or result.examples):
-        say(f"To go on from its last checkpoint, at {saved:,} examples, train again with --resume {result.id}")
+        say(f"To resume from the last checkpoint, at {saved:,} examples, train again with --resume {result.id}")

@@ -2,31 +2,40 @@
 
 The help needs only their signatures. So each imports what it calls when it is run, and the top of this file imports
 nothing slow.
+
+A subcommand's docstring is its --help and its section in docs/reference/commands.md: run `make docs` after an edit.
 """
 
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from tfrig.cli import colour, completion
+from tfrig.cli.flags import (
+    Cpus,
+    FailOn,
+    File,
+    Gpus,
+    Json,
+    ProjectName,
+    Ps,
+    ScriptArguments,
+    ScriptFile,
+    Workers,
+    as_keywords,
+    takes_flags,
+)
 from tfrig.common.cpuset import format_cpus
 from tfrig.common.errors import InputError
 from tfrig.common.text import UNKNOWN, table
-from tfrig.host.console import say, say_if_slow
-from tfrig.options import (
-    Function,
-    RunOptions,
-    SweepOptions,
-    TrainOptions,
-    declared,
-    keyword_parameter,
-    spell_out_keywords,
-)
+from tfrig.host.console import say_if_slow
+from tfrig.options import NOT_FOR_SWEEP, RunOptions, Section, SweepOptions, TrainOptions
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -35,64 +44,7 @@ if TYPE_CHECKING:
     from tfrig.doctor import Diagnosis
     from tfrig.run import Run
 
-ProjectName = Annotated[
-    str | None,
-    Option(
-        "--project-name",
-        "-p",
-        metavar="NAME",
-        help="The cluster's name. [default: $TFRIG_PROJECT, else tfrig]",
-    ),
-]
-File = Annotated[
-    str | None,
-    Option(
-        "--file", "-f", metavar="PATH", help="The Compose file. [default: compose/compose.yaml, else the packaged one]"
-    ),
-]
-ScriptFile = Annotated[str | None, Argument(help="A Python file. Leave it out with -m.")]
-ScriptArguments = Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="For the script.")]
-Workers = Annotated[int | None, Option(help="Number of workers, in place of the Compose file's scale.")]
-Ps = Annotated[int | None, Option(help="Number of parameter servers; 0 is allowed.")]
-Cpus = Annotated[str | None, Option("--cpuset-cpus", metavar="LIST", help="The CPUs to use, such as 24-35.")]
-Gpus = Annotated[str | None, Option(metavar="all|LIST", help="NVIDIA GPUs for the workers, such as all or 2,3.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON document; all else goes to standard error.")]
-FailOn = Annotated[
-    list[str] | None, Option(metavar="CODE", help="Exit with status 1 on this finding. Can be repeated.")
-]
-
-
-def _takes_flags(options_type: type) -> Callable[[Function], Function]:
-    """Give a subcommand a flag for each of these options. Their values arrive in its ``**flags``."""
-
-    def decorate(command: Function) -> Function:
-        parameters = []
-        for keyword, flag in declared(options_type).items():
-            if flag.parsed_as is None:
-                continue
-            if flag.parsed_as is bool:
-                default = False
-            elif flag.parsed_as == list[str]:
-                default = None
-            else:
-                default = flag.default
-            names = flag.names or [flag.spelling(keyword)]
-            option = Option(default, *names, metavar=flag.metavar, help=flag.help)
-            parameters.append(keyword_parameter(keyword, flag.parsed_as, option))
-        spell_out_keywords(command, parameters)  # Typer reads the flags from the signature
-        return command
-
-    return decorate
-
-
-def _as_keywords(options_type: type, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the keywords of the Python API for the flags that have a value."""
-    keywords = {}
-    for keyword, flag in declared(options_type).items():
-        value = flags.get(keyword)
-        if value not in (None, []):
-            keywords[keyword] = flag.convert(value) if flag.convert else value
-    return keywords
+_NODE_NAMES = "a name from `tfrig status`, or a short one such as worker-2 or ps-1"
 
 
 def up(
@@ -103,13 +55,24 @@ def up(
     project: ProjectName = None,
     file: File = None,
 ) -> None:
-    """Build, start and pin the nodes, and wait until each answers."""
+    """Start the cluster, or resize it.
+
+    Builds the images if needed, starts the nodes, pins each to its CPUs, and waits until all are ready. The nodes are
+    the parameter servers (ps), the workers, and the trainer, which coordinates training and runs a script's chief.
+    You can change the number of workers during `tfrig train`.
+
+    Examples:
+        # Start one parameter server and two workers
+        tfrig up
+        # Run four workers on CPUs 0 to 7
+        tfrig up --workers 4 --cpuset-cpus 0-7
+    """
     cluster = _cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
     cluster.up()
     print(_status_text(cluster.status()))
 
 
-@_takes_flags(TrainOptions)
+@takes_flags(TrainOptions)
 def train(
     *,
     workers: Workers = None,
@@ -122,18 +85,30 @@ def train(
     file: File = None,
     **flags: Any,
 ) -> None:
-    """Train a model on the cluster, which is brought up first if it is down."""
+    """Train a built-in model, or your own Keras model.
+
+    tfrig supplies the distributed training loop, and starts the cluster if it is down. The trained model, checkpoints
+    and an HTML report are saved in a new folder under runs/. Ctrl-C saves a checkpoint and stops.
+
+    Examples:
+        # Train a small network on MNIST
+        tfrig train
+        # Train your own model synchronously on four workers
+        tfrig train --model examples/model.py --mode sync --workers 4
+        # Predict a column of a CSV file
+        tfrig train --data passengers.csv --label Survived
+    """
     from tfrig.cli.follow import follow
 
     cluster = _cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
     fatal_codes = _finding_codes(fail_on)
     with _json_output(json) as emit:
-        started = cluster.train(**_as_keywords(TrainOptions, flags))
+        started = cluster.train(**as_keywords(TrainOptions, flags))
         emit(follow(started, stop_signals(), with_bar=True))
     raise Exit(_exit_status(started, fatal_codes))
 
 
-@_takes_flags(RunOptions)
+@takes_flags(RunOptions)
 def run(
     script: ScriptFile = None,
     arguments: ScriptArguments = None,
@@ -148,19 +123,31 @@ def run(
     file: File = None,
     **flags: Any,
 ) -> None:
-    """Run your own script on the cluster, with the right TF_CONFIG."""
+    """Run and profile your own distributed TensorFlow script.
+
+    The script runs unmodified, and each task gets its own TF_CONFIG. At the end, tfrig prints the training speed and
+    any findings: problems that it detected, each with a suggested fix. The cluster is started if it is down.
+
+    Examples:
+        # Run a ParameterServerStrategy script
+        tfrig run examples/parameter_server.py
+        # Run a MultiWorkerMirroredStrategy script, with arguments
+        tfrig run --on workers train.py -- --batch-size 128
+        # Run a module of your project, with its requirements
+        tfrig run -w . --requirements requirements.txt -m shop.train
+    """
     from tfrig.cli.follow import follow
 
     cluster = _cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
     fatal_codes = _finding_codes(fail_on)
     with _json_output(json) as emit:
-        keywords = _as_keywords(RunOptions, flags)
+        keywords = as_keywords(RunOptions, flags)
         started = cluster.run(script, *(arguments or ()), fail_on_hang="hang" in fatal_codes, **keywords)
         emit(follow(started, stop_signals(), with_bar=False))
     raise Exit(_exit_status(started, fatal_codes))
 
 
-@_takes_flags(RunOptions)
+@takes_flags(RunOptions)
 def check(
     script: ScriptFile = None,
     arguments: ScriptArguments = None,
@@ -175,26 +162,46 @@ def check(
     file: File = None,
     **flags: Any,
 ) -> None:
-    """Test whether a script trains correctly on several workers. It is stopped 30 s after its first step."""
+    """Test whether a script trains correctly on several workers.
+
+    Looks for bugs that raise no error: workers that read the same data, replicas that diverge, a wrongly scaled loss,
+    an incomplete restore, and weights that are reinitialized. By default the script is stopped 30 s after its first
+    step. Exits with status 1 if a check fails or none could be made.
+
+    Examples:
+        # Find the wrongly scaled loss in an example
+        tfrig check --on workers examples/mean_loss.py
+    """
     from tfrig.cli.follow import follow
     from tfrig.report.checklist import is_correct
 
     cluster = _cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
     fatal_codes = _finding_codes(fail_on)
     with _json_output(json) as emit:
-        started = cluster.check(script, *(arguments or ()), **_as_keywords(RunOptions, flags))
+        started = cluster.check(script, *(arguments or ()), **as_keywords(RunOptions, flags))
         result = follow(started, stop_signals(), with_bar=False)
         emit(result)
     raise Exit(_exit_status(started, fatal_codes) or int(not is_correct(result)))
 
 
-@_takes_flags(SweepOptions)
+@takes_flags(SweepOptions, hidden=NOT_FOR_SWEEP)
 def sweep(
-    script: Annotated[str | None, Argument(help="A Python file. Leave it out with -m or --model.")] = None,
+    script: Annotated[
+        str | None, Argument(metavar="[SCRIPT]", help="Your Python script. Omit it with -m or --model.")
+    ] = None,
     arguments: ScriptArguments = None,
     *,
-    workers: Annotated[str, Option(metavar="LIST", help="The numbers of workers to try.")] = "1,2,4,8",
-    ps: Annotated[str | None, Option(metavar="LIST", help="The numbers of ps tasks. [default: the cluster's]")] = None,
+    workers: Annotated[
+        str, Option(metavar="LIST", help="The worker counts to try.", rich_help_panel=Section.CLUSTER)
+    ] = "1,2,4,8",
+    ps: Annotated[
+        str | None,
+        Option(
+            metavar="LIST",
+            help="The parameter server counts to try. [default: the cluster's count]",
+            rich_help_panel=Section.CLUSTER,
+        ),
+    ] = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
     json: Json = False,
@@ -202,7 +209,18 @@ def sweep(
     file: File = None,
     **flags: Any,
 ) -> None:
-    """Measure how a script or a model scales, and forecast the sizes that this machine cannot hold."""
+    """Measure and forecast how training scales with more workers.
+
+    Runs a script, or a --model, briefly at each cluster size and reports the speed-up and efficiency. Sizes that are
+    too large for this machine are forecast. The script options apply to a script, and the training and data options to
+    a model.
+
+    Examples:
+        # Compare 1, 2, 4 and 8 workers
+        tfrig sweep --on workers train.py
+        # See how a built-in model scales on a 1 Gbit/s network
+        tfrig sweep --model cnn --workers 1,2,16 --link 1gbit
+    """
     from tfrig.report.sweep_table import sweep_text
 
     cluster = _cluster(project, file=file, cpus=cpus, gpus=gpus)
@@ -210,24 +228,39 @@ def sweep(
     ps_counts = None if ps is None else _counts("--ps", ps)
     with _json_output(json) as emit:
         swept = cluster.sweep(
-            script, *(arguments or ()), workers=worker_counts, ps=ps_counts, **_as_keywords(SweepOptions, flags)
+            script, *(arguments or ()), workers=worker_counts, ps=ps_counts, **as_keywords(SweepOptions, flags)
         )
-        print(f"The plot is in {os.path.relpath(swept.report)}.\n\n{sweep_text(swept)}")
+        print(f"The plot is in {os.path.relpath(swept.report)}.\n")
+        print(colour.sweep(sweep_text(swept), swept.recommendation))
         emit(swept)
     if swept.failure:
-        say(swept.failure)
+        colour.say_error(swept.failure)
         raise Exit(1)
 
 
 def report(
     names: Annotated[
-        list[str] | None, Argument(metavar="[RUN...]", help="An id or a unique part of one, a folder or latest.")
+        list[str] | None,
+        Argument(
+            metavar="[RUN...]",
+            help="A run's id or a unique part of it, its folder, or latest. [default: latest]",
+            autocompletion=completion.run_ids,
+        ),
     ] = None,
     json: Json = False,
     project: ProjectName = None,
     file: File = None,
 ) -> None:
-    """Explain one run, or compare several. The cluster may be down."""
+    """Show a saved run's results, or compare several runs.
+
+    Prints the summary and findings, and writes the HTML report again. The cluster does not need to be up.
+
+    Examples:
+        # Show the latest run
+        tfrig report
+        # Compare an earlier run, whose id ends in 3f9a, with the latest
+        tfrig report 3f9a latest
+    """
     from tfrig.report.summary import comparison
     from tfrig.runs.explain import report_runs
 
@@ -236,15 +269,19 @@ def report(
             written = report_runs(Path("runs"), names or ())
         is_comparison = len(written.runs) > 1
         if is_comparison:
-            print(comparison([(result.id, result) for result in written.runs], with_differences=True))
+            named_runs = [(result.id, result) for result in written.runs]
+            print(colour.table(comparison(named_runs, with_differences=True)))
         else:
-            print(written.ending, end="")
+            print(colour.ending(written.ending, written.runs[0]), end="")
         print(f"The report is {os.path.relpath(written.report)}.")
         emit(written if is_comparison else written.runs[0])
 
 
 def runs(json: Json = False, project: ProjectName = None, file: File = None) -> None:
-    """List the saved runs, newest first. For report and --resume, any unique part of an id will do."""
+    """List the saved runs, newest first.
+
+    Any unique part of a run's id identifies it to `tfrig report` and `tfrig train --resume`.
+    """
     from pydantic import RootModel
 
     from tfrig.common.result import Result
@@ -254,18 +291,25 @@ def runs(json: Json = False, project: ProjectName = None, file: File = None) -> 
         results = _cluster(project, file=file).runs()
         emit(RootModel[list[Result]](results))
         if not json:
-            print(runs_table(results) if results else "There is no saved run in runs/. Start one with `tfrig train`.")
+            no_runs = "There are no saved runs in runs/. Start one with `tfrig train`."
+            print(colour.table(runs_table(results)) if results else no_runs)
 
 
 def top(project: ProjectName = None, file: File = None) -> None:
-    """Watch the nodes of the run that is going on."""
+    """Watch each node's CPU, memory and network use during a run.
+
+    Run it in a second terminal, and press Ctrl-C to quit. If its output is not a terminal, it prints the table once.
+    """
     from tfrig.cli.top import show_top
 
     show_top(_cluster(project).name)
 
 
 def stacks(json: Json = False, project: ProjectName = None, file: File = None) -> None:
-    """Print where each node of the current run is, with equal stacks grouped."""
+    """Print each node's Python stack, to see where a script hangs.
+
+    Run it in a second terminal while `tfrig run` is running. Nodes with identical stacks are grouped.
+    """
     from tfrig.report.summary import stacks_text
 
     with _json_output(json) as emit:
@@ -278,12 +322,24 @@ def stacks(json: Json = False, project: ProjectName = None, file: File = None) -
 def shell(
     words: Annotated[
         list[str] | None,
-        Argument(metavar="[NODE] [-- COMMAND]", help="NODE is a name in `tfrig status`, or worker-2, ps-1 or trainer."),
+        Argument(
+            metavar="[NODE] [-- COMMAND]",
+            help=f"NODE is {_NODE_NAMES}. [default: the first node that runs the script, or else the first worker]",
+        ),
     ] = None,
     project: ProjectName = None,
     file: File = None,
 ) -> None:
-    """Open a shell on a node, with the run's variables and working folder if a run is going on."""
+    """Open a shell, or run a command, on a node.
+
+    During a run, the shell has that run's environment variables and working directory. Exits with the command's status.
+
+    Examples:
+        # Open a shell on the second worker
+        tfrig shell worker-2
+        # Run one command there
+        tfrig shell worker-2 -- ls /code
+    """
     # The parser drops the --, so only the raw arguments show where the command starts.
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     words = words or []
@@ -295,7 +351,7 @@ def shell(
 
 
 def status(json: Json = False, project: ProjectName = None, file: File = None) -> None:
-    """Show each node's role, target, CPUs, GPU and health."""
+    """Show each node's role, gRPC target, CPUs, GPU and health."""
     with _json_output(json) as emit:
         state = _cluster(project, file=file).status()
         emit(state)
@@ -304,22 +360,25 @@ def status(json: Json = False, project: ProjectName = None, file: File = None) -
 
 
 def logs(
-    node: Annotated[str | None, Argument(help="Only this one: a name in `tfrig status`, or worker-2 or ps-1.")] = None,
+    node: Annotated[str | None, Argument(metavar="[NODE]", help=f"Show only this node: {_NODE_NAMES}.")] = None,
     project: ProjectName = None,
     file: File = None,
 ) -> None:
-    """Print what the nodes have logged."""
+    """Print the logs of the parameter servers and workers."""
     cluster = _cluster(project, file=file)
     by_node = cluster.logs(node)
     for name, log in by_node.items():
         for line in log.splitlines():
             print(f"{name} | {line}")
     if not by_node:
-        print(f"The cluster {cluster.name} is down. Each run keeps its nodes' logs in its folder.")
+        print(f"The cluster {cluster.name} is down. The logs of past runs are in runs/ID/logs.")
 
 
 def down(project: ProjectName = None, file: File = None) -> None:
-    """Remove the cluster. A run that is going on saves first, and all runs are kept."""
+    """Stop and remove the cluster.
+
+    A run in progress saves its results first. The runs in runs/ are kept.
+    """
     cluster = _cluster(project, file=file)
     with say_if_slow(f"Removing the cluster {cluster.name}."):
         was_up = cluster.down()
@@ -327,7 +386,11 @@ def down(project: ProjectName = None, file: File = None) -> None:
 
 
 def doctor(json: Json = False, project: ProjectName = None, file: File = None) -> None:
-    """Say whether this machine can run tfrig, and what to change. It builds and downloads nothing."""
+    """Check that this machine can run tfrig.
+
+    Checks Docker, Compose, CPUs, GPUs, memory, disk space and Python, and says how to fix each problem. It builds and
+    downloads nothing. Exits with status 1 if a check fails.
+    """
     from tfrig.doctor import diagnose
 
     with _json_output(json) as emit:
@@ -340,12 +403,27 @@ def doctor(json: Json = False, project: ProjectName = None, file: File = None) -
 
 
 def fault(
-    kind: Annotated[str, Argument(metavar="kill|pause|disconnect|slow|clear")],
-    node: Annotated[str, Argument(help="Its name in `tfrig status`, or for short worker-2, ps-1 or trainer.")],
+    kind: Annotated[
+        str,
+        Argument(
+            metavar="KIND",
+            help="kill, pause, disconnect (from the network), slow (to a third of a CPU), or clear to undo them all.",
+            autocompletion=completion.fault_kinds,
+        ),
+    ],
+    node: Annotated[str, Argument(metavar="NODE", help=f"The node: {_NODE_NAMES}.")],
     project: ProjectName = None,
     file: File = None,
 ) -> None:
-    """Inject a fault into one of this cluster's nodes, or clear all that it has."""
+    """Inject a failure into a node, or undo it.
+
+    Use it during a run to test how training recovers.
+
+    Examples:
+        # Kill a worker, and then bring it back
+        tfrig fault kill worker-2
+        tfrig fault clear worker-2
+    """
     print(_cluster(project, file=file).fault(kind, node))
 
 
@@ -353,38 +431,71 @@ def server(
     cluster_spec: Annotated[
         str | None,
         Option(
-            "--cluster_spec", "--cluster-spec", metavar="SPEC", help="JSON, a file or 'worker|a:2500;b:2501,ps|c:2222'."
+            "--cluster_spec",
+            "--cluster-spec",
+            metavar="SPEC",
+            help="The whole cluster: JSON, a file, or 'worker|a:2500;b:2500,ps|c:2222'.",
         ),
     ] = None,
-    job_name: Annotated[str | None, Option("--job_name", "--job-name", help="This task's job.")] = None,
+    job_name: Annotated[
+        str | None, Option("--job_name", "--job-name", metavar="JOB", help="This server's job, such as worker or ps.")
+    ] = None,
     task_id: Annotated[
-        str | None, Option("--task_id", "--task-id", "--task_index", metavar="N", help="Its index, from 0.")
+        str | None,
+        Option(
+            "--task_id", "--task-id", "--task_index", metavar="N", help="This server's index within its job, from 0."
+        ),
     ] = None,
     allow: Annotated[
         list[str] | None,
-        Option("--allow", metavar="CIDR", help="Let this address or network run code here too. Repeatable."),
+        Option(
+            "--allow",
+            metavar="CIDR",
+            help="Also accept connections from this address or network, which can then run code here. Repeatable.",
+        ),
     ] = None,
     project: ProjectName = None,
     file: File = None,
 ) -> None:
-    """Be one task of a cluster started by hand. Without flags, TF_CONFIG says which."""
+    """Start one TensorFlow server of a multi-machine cluster.
+
+    Run it on each machine, then pass the same spec to `tfrig train` or `tfrig run` as --cluster-spec. Without flags, it
+    reads the cluster and its own task from TF_CONFIG. Set TFRIG_AGENT_SECRET to the same value on every machine.
+
+    Examples:
+        # On machine a, start the first worker
+        tfrig server --cluster_spec 'worker|a:2500;b:2500,ps|c:2222' \\
+            --job_name worker --task_id 0
+    """
     from tfrig.runtimes.remote import serve
 
     serve(cluster_spec, job_name, task_id, allow or ())
 
 
 def lab(
-    name: Annotated[str | None, Argument(help="Leave it out for a list.")] = None,
+    name: Annotated[
+        str | None,
+        Argument(metavar="[NAME]", help="The lab to run. Omit it to list them.", autocompletion=completion.lab_names),
+    ] = None,
     json: Json = False,
     project: ProjectName = None,
     file: File = None,
 ) -> None:
-    """Reproduce a classic puzzle of distributed TensorFlow on a cluster of its own, then fix it."""
+    """Reproduce a common distributed training problem, then fix it.
+
+    Each lab is a guided experiment that runs on a temporary cluster.
+
+    Examples:
+        # List the labs
+        tfrig lab
+        # See why only one of three nodes does any work
+        tfrig lab placement
+    """
     from tfrig.labs import list_labs, run_lab
 
     with _json_output(json) as emit:
         if name is None:
-            print(table(("lab", "question"), list(list_labs().root.items()), left=2))
+            print(colour.table(table(("lab", "question"), list(list_labs().root.items()), left=2)))
             emit(list_labs())
             return
         outcome = run_lab(name, Path("runs"))
@@ -394,13 +505,19 @@ def lab(
 
 def bench(
     everything: Annotated[
-        bool, Option("--all", help="Add cnn, every peer and tfrig's costs at scale: up to 2 hours, not 10 minutes.")
+        bool,
+        Option(
+            "--all", help="Also measure cnn, every baseline, and tfrig's overhead on large jobs. Takes up to 2 hours."
+        ),
     ] = False,
     json: Json = False,
     project: ProjectName = None,
     file: File = None,
 ) -> None:
-    """Measure tfrig beside its peers, on a cluster of its own."""
+    """Benchmark tfrig against Keras fit and tf.distribute.
+
+    Runs on a temporary cluster, and takes about 10 minutes.
+    """
     from tfrig.bench import run_benchmark
 
     with _json_output(json) as emit:
@@ -410,27 +527,13 @@ def bench(
     raise Exit(1 if benchmark.failures else 0)
 
 
-#: In the order of the help.
-COMMANDS = (
-    up,
-    train,
-    run,
-    check,
-    sweep,
-    runs,
-    report,
-    top,
-    stacks,
-    shell,
-    status,
-    logs,
-    down,
-    doctor,
-    fault,
-    server,
-    lab,
-    bench,
-)
+#: The subcommands under their headings, in the order of the help.
+COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Manage the cluster": (up, down, status, logs, doctor),
+    "Train and analyze": (train, run, check, sweep, runs, report),
+    "Debug a run": (top, stacks, shell, fault),
+    "Other commands": (server, lab, bench),
+}
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -464,7 +567,7 @@ def _counts(flag: str, text: str) -> list[int]:
     try:
         return [int(count) for count in text.split(",")]
     except ValueError:
-        raise InputError(f"{flag} is {text!r}, which is no list of numbers. Write it as in {flag} 1,2,4.") from None
+        raise InputError(f"{flag} is {text!r}, but must be a list of numbers, such as {flag} 1,2,4.") from None
 
 
 def _finding_codes(fail_on: list[str] | None) -> set[str]:
@@ -485,7 +588,7 @@ def _exit_status(ended: "Run", fatal_codes: set[str]) -> int:
     result = ended.wait(0)
     found = fatal_codes & {finding.code for finding in result.findings}
     if result.status == "finished" and found:
-        say(f"Failing because of --fail-on: {', '.join(sorted(found))}.")
+        colour.say_error(f"Failing because of --fail-on: {', '.join(sorted(found))}.")
         return 1
     return exit_status(ended)
 
@@ -499,10 +602,12 @@ def _diagnosis_text(diagnosis: "Diagnosis") -> str:
     if diagnosis.ok:
         verdict = f"This machine can run tfrig, on the {diagnosis.runtime} runtime."
     elif diagnosis.runtime:
-        verdict = "`tfrig up` cannot work here yet. `tfrig train` and `tfrig run` can, on local processes."
+        verdict = "`tfrig up` will not work here yet, but `tfrig train` and `tfrig run` will, using local processes."
     else:
-        verdict = "This machine cannot run tfrig yet. Change what failed."
-    return f"{table(('check', 'result', 'found, and what to change'), rows, left=3)}\n\n{verdict}"
+        verdict = "This machine cannot run tfrig yet. Fix the failed checks above."
+    text = table(("check", "result", "found, and what to change"), rows, left=3)
+    text = colour.table(text, {"ok": colour.GOOD, "warning": colour.WARNING, "failed": colour.BAD})
+    return f"{text}\n\n{colour.paint(verdict, colour.GOOD if diagnosis.ok else colour.BAD)}"
 
 
 def _status_text(state: "ClusterStatus") -> str:
@@ -513,7 +618,9 @@ def _status_text(state: "ClusterStatus") -> str:
         cpus = format_cpus(node.cpus or ()) or UNKNOWN
         gpu = (node.gpu or UNKNOWN)[:12]  # the start of a UUID is enough to find it in `nvidia-smi -L`
         rows.append([node.name, node.role, node.target, cpus, gpu, node.health])
+    health_colours = {node.health: colour.GOOD if node.health == "healthy" else colour.BAD for node in state.nodes}
     text = table(("node", "role", "target", "CPUs", "GPU", "health"), rows, left=6)
+    text = colour.table(text, health_colours)
     if state.run:
-        text += f"\nRun {state.run} is going on."
+        text += f"\nRun {state.run} is in progress."
     return text

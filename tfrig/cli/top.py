@@ -31,10 +31,10 @@ ROLE_STYLES = {"ps": "cyan", "worker": "green", "trainer": "magenta", "evaluator
 
 
 def show_top(project: str) -> None:
-    """Redraw the table until Ctrl-C. If standard output is not a terminal, print it once."""
+    """Redraw the table until Ctrl-C. If standard output is not a terminal that can redraw, print it once."""
     console = Console()
     top = Top(project, BLOCKS if console.encoding.startswith("utf") else ASCII_BLOCKS)
-    if not sys.stdout.isatty():
+    if not sys.stdout.isatty() or console.is_dumb_terminal:
         print(top.frame(console.width).plain.encode(console.encoding, "replace").decode(console.encoding))
         return
     with suppress(KeyboardInterrupt), rich.live.Live(console=console, screen=True, auto_refresh=False) as screen:
@@ -58,8 +58,8 @@ class Top:
         """Return the screen as it should be now. Without a height, return a snapshot with every node."""
         self._read()
         if self._run_id is None:
-            then = "Waiting for one; Ctrl-C ends this." if height else "Start one with `tfrig train`."
-            return Text(f"No run is going on in the cluster {self._project}. {then}")
+            then = "Waiting for one. Press Ctrl-C to quit." if height else "Start one with `tfrig train`."
+            return Text(f"No run is in progress in the cluster {self._project}. {then}")
         if self._live is None:
             return Text(f"Run {self._run_id} is starting.")
         lines = [*self._summary(self._live), Text(), *self._table(self._live, width)]
@@ -92,7 +92,7 @@ class Top:
         minutes, seconds = divmod(int(live.seconds), 60)
         first = Text.assemble((f"Run {live.result.id}", "bold"), f"  {live.result.runtime}  {minutes}:{seconds:02d}")
         if (age := time.time() - self._written_at) > SILENT_SECONDS:
-            first.append(f"  no news for {age:.0f} s", "bold red")
+            first.append(f"  no update for {age:.0f} s", "bold red")
         done = f"{live.done_examples / live.total_examples:.0%}  " if live.total_examples else ""
         return [first, Text(done + describe(live))]
 

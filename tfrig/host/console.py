@@ -40,13 +40,13 @@ def ask(prompt: str, give_up: threading.Event) -> str:
 
 @contextmanager
 def progress(step: str, detail: Callable[[], str] = str) -> Iterator[None]:
-    """Say that a long step begins, and then now and again how it stands. Whole lines, which suit a CI log too."""
+    """Announce a long step, and report its progress at intervals. It prints whole lines, which suit a CI log too."""
     done = threading.Event()
     started = time.monotonic()
 
     def report() -> None:
         while not done.wait(PROGRESS_SECONDS):
-            say(f"  {time.monotonic() - started:.0f} s: {detail() or 'not done yet'}")
+            say(f"  {time.monotonic() - started:.0f} s: {detail() or 'still working'}")
 
     say(step)
     threading.Thread(target=report, daemon=True).start()
