@@ -18,11 +18,35 @@ GIVEN := $(foreach name,$(.VARIABLES),$(if $(filter command line,$(origin $(name
 UNKNOWN := $(filter-out ARGS WORKERS PS CPUS GPUS SCRIPT LAB PYTHON TFRIG_% DOCKER_% CUDA_%,$(GIVEN))
 $(if $(and $(UNKNOWN),$(filter 0,$(MAKELEVEL))),$(warning $(UNKNOWN) has no effect. Pass flags as ARGS="--epochs 3", or see make help))
 
-.PHONY: help up train run check sweep lab status logs down doctor runs report top stacks shell bench base-image test test-unit test-long test-bench score soak forecast lint locks other-python
+.PHONY: help up train run check sweep lab status logs down doctor runs report top stacks shell bench base-image test test-unit test-long test-bench score soak forecast lint docs locks other-python
 
 help:
-	@echo "make up | train | run SCRIPT=f.py | check SCRIPT=f.py | sweep SCRIPT=f.py | status | logs | down | doctor | runs | report | top | stacks | shell | lab LAB=x | bench | test | test-unit | test-long | test-bench | score | soak | forecast | base-image"
-	@echo 'For example: make train WORKERS=4 PS=2 CPUS=0-7 ARGS="--model cnn"'
+	@echo 'Cluster'
+	@echo '  make up                  Start the cluster, or resize it'
+	@echo '  make down                Stop and remove it'
+	@echo '  make status, logs        Show its nodes, or their logs'
+	@echo '  make doctor              Check that this machine can run tfrig'
+	@echo '  make base-image          Build the base image locally, if no registry can be reached'
+	@echo 'Training'
+	@echo '  make train               Train a built-in model, or your own Keras model'
+	@echo '  make run SCRIPT=my.py    Run and profile your own distributed script'
+	@echo '  make check SCRIPT=my.py  Test whether it trains correctly on several workers'
+	@echo '  make sweep SCRIPT=my.py  Measure and forecast how it scales'
+	@echo '  make runs, report        List the saved runs, or show the results of one'
+	@echo '  make top, stacks, shell  Inspect a run in progress'
+	@echo '  make lab LAB=placement   Reproduce a common problem, then fix it'
+	@echo '  make bench               Benchmark tfrig'
+	@echo 'Development (see CONTRIBUTING.md)'
+	@echo '  make test                Lint, check types, and run the unit and integration tests'
+	@echo '  make lint, test-unit     Run only the linters, or only the unit tests'
+	@echo '  make test-long           Run the slow tests'
+	@echo '  make score, soak, forecast, test-bench'
+	@echo '                           Run the long measurements'
+	@echo '  make docs, locks         Regenerate the command reference, or the dependency locks'
+	@echo
+	@echo 'Set the cluster with WORKERS, PS, CPUS and GPUS, and pass any other flags in ARGS:'
+	@echo '  make train WORKERS=4 PS=2 CPUS=0-7 ARGS="--model cnn"'
+	@echo '  make train ARGS=--help'
 
 up train: $(HOST)
 	@$(TFRIG) $@ $(SHAPE) $(ARGS)
@@ -66,6 +90,9 @@ lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(HOST)
+	$(BIN)/python docs/generate_commands.py
 
 locks: $(DEV)
 	PATH="$(CURDIR)/$(BIN):$$PATH" locks/update.sh $(ARGS)
