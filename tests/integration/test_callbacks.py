@@ -87,11 +87,11 @@ def test_in_async_an_early_stop_ends_a_long_run_with_the_best_weights(quick_rig,
 @pytest.mark.parametrize(
     ("callback", "message"),
     [
-        ("callbacks.TerminateOnNaN()", "TerminateOnNaN needs every batch"),
-        ("callbacks.LambdaCallback(on_train_batch_end=print)", "LambdaCallback needs every batch"),
+        ("callbacks.TerminateOnNaN()", "TerminateOnNaN runs on every batch"),
+        ("callbacks.LambdaCallback(on_train_batch_end=print)", "LambdaCallback runs on every batch"),
         ('callbacks.ModelCheckpoint("a.keras", save_freq=10)', 'Give it save_freq="epoch"'),
-        ("callbacks.EarlyStopping()", "watches val_loss.*--validation-split"),
-        ('callbacks.EarlyStopping("mae")', "watches mae.*Choose one of loss"),
+        ("callbacks.EarlyStopping()", "monitors val_loss.*--validation-split"),
+        ('callbacks.EarlyStopping("mae")', "monitors mae.*Choose one of loss"),
         ('callbacks.CSVLogger("/log.csv")', "not on this machine"),
     ],
 )

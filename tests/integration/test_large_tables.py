@@ -125,7 +125,7 @@ def test_a_table_whose_every_row_can_change_is_exchanged_whole_and_that_is_said(
         model.compile(optimizer, "mse")
         data = Examples(np.ones((2, 2), np.float32), np.ones((2, 2, 8), np.float32), 1)
         found = find_tables(Recipe(model, 1, 0.1, False, data, None), lines.append)
-        assert (found is None) == ("moves all" in lines[0])
+        assert (found is None) == ("exchange all of" in lines[0])
         return lines[0]
 
     def tied(table, x):
@@ -135,5 +135,5 @@ def test_a_table_whose_every_row_can_change_is_exchanged_whole_and_that_is_said(
     assert "Adam changes every row" in said(optimizers.Adam())
     assert "its momentum" in said(optimizers.SGD(momentum=0.9))
     assert "its regularizer" in said(optimizers.SGD(), embeddings_regularizer="l2")
-    assert "on chance" in said(optimizers.SGD(), before=layers.Dropout(0.1))
+    assert "weights or random ops" in said(optimizers.SGD(), before=layers.Dropout(0.1))
     assert "more than looking up" in said(optimizers.SGD(), after=tied)

@@ -105,7 +105,7 @@ def test_in_async_a_worker_starts_ahead_by_a_part_of_its_last_update():
         (lambda o: o.SGD(1e-6, 0.9), {"local_steps": 5}, "own momentum lowered from 0.9 to 0.6"),
         (lambda o: o.RMSprop(), {}, "Nesterov momentum 0.8 on the averaged update (--merge auto)."),
         (lambda o: o.SGD(), {"mode": "sync", "local_steps": 1}, None),
-        (lambda o: o.Lion(), {}, "since --merge auto has no rule for the optimizer Lion"),
+        (lambda o: o.Lion(), {}, "since --merge auto does not support the optimizer Lion"),
         (lambda o: o.Adam(), {"merge": "average"}, None),
     ],
 )

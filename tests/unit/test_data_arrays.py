@@ -177,7 +177,7 @@ def test_nothing_is_unpickled(tmp_path, load_npz):
         ({"x": PICTURES, "labels": LABELS}, "has no y; it holds x, labels"),
         ({"x_train": PICTURES, "labels": LABELS}, "has no y_train; it holds x_train, labels"),
         ({"x_train": PICTURES, "y_train": LABELS, "x_test": PICTURES}, "has no y_test"),
-        (KERAS | {"x_test": FLAT[::9]}, "differ in form"),
+        (KERAS | {"x_test": FLAT[::9]}, "differ in shape or type"),
         (KERAS | {"x_test": PICTURES[::9] / 255}, "same scale"),
         ({"x": [[1.0], [np.nan]], "y": [0, 1]}, "entry 1 of the training examples holds nan"),
         ({"x": [[1.0], [2.0]], "y": [0, 2**40]}, "beyond int32"),

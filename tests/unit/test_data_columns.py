@@ -81,7 +81,7 @@ def test_the_missing_flag_applies_in_numbers_text_and_the_label(load, capsys):
 
 
 def test_a_quantity_with_a_placeholder_is_refused_and_not_left_out(load):
-    with pytest.raises(InputError, match=r"'ND' is not a number.*--missing.*There are 40 such"):
+    with pytest.raises(InputError, match=r"'ND' is not a number.*--missing.*This occurs 40 times"):
         load({"dose": ["ND" if n % 5 == 0 else str(size) for n, size in enumerate(SIZES)]})
 
 
@@ -92,7 +92,7 @@ def test_a_quantity_with_a_placeholder_is_refused_and_not_left_out(load):
         ({"categorical": ("size,kind",)}, "Repeat --categorical for each column"),
         ({"drop": ("kind",), "categorical": ("3",)}, "--drop and --categorical name the same column"),
         ({"drop": ("kind",), "label": "kind"}, "--drop and --label name the same column"),
-        ({"drop": ("kind", "size")}, "needs rows of features and a label"),
+        ({"drop": ("kind", "size")}, "needs rows with a label and at least one feature"),
     ],
 )
 def test_flags_that_name_no_column_or_contradict_each_other_are_refused(load, options, message):
@@ -110,7 +110,8 @@ def test_ten_large_integers_stay_ten(load, first, model_kind):
 def test_a_users_model_gets_large_integers_as_they_are_and_is_told(load, capsys):
     data = load({"size": ROWS % 7, "user": 2**24 + ROWS % 10})
     assert data.x_train.dtype == np.int32 and set(column(data, 1)) == set(range(2**24, 2**24 + 10))
-    assert "Numbers in user are above 2^24, so the rows are int32" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Numbers in user are too large for float32 (above 2^24), so the model gets its rows as int32" in said
 
 
 @pytest.mark.parametrize("model_kind", [ModelKind.BUILT_IN, ModelKind.OWN])
@@ -122,7 +123,7 @@ def test_large_integers_stay_different_classes(load, model_kind):
 def test_large_prices_need_no_int64_and_their_rounding_is_said(load, capsys):
     data = load({"price": ROWS * 37 % 200 * 500_001}, None, ModelKind.BUILT_IN)
     assert [number.origin for number in data.preparation.numbers] == [None, None]
-    assert "rounded once scaled (--categorical keeps every value apart): price" in capsys.readouterr().err
+    assert "Rounded, as too large for float32 (use --categorical if they are codes): price" in capsys.readouterr().err
 
 
 def test_the_index_that_pandas_names_is_left_out(tmp_path):
@@ -152,7 +153,7 @@ def test_a_folder_of_parquet_parts_is_one_table(tmp_path, partitions):
 
 @pytest.mark.parametrize(
     ("name", "columns", "message"),
-    [("test.parquet", ["size", "label"], "several splits"), ("z.parquet", ["mass", "label"], "has other columns")],
+    [("test.parquet", ["size", "label"], "several splits"), ("z.parquet", ["mass", "label"], "has different columns")],
 )
 def test_a_folder_of_parquet_files_that_are_not_one_table_is_refused(tmp_path, name, columns, message):
     parquet.write_table(pa.table({"size": SIZES, "label": FLIPS}), tmp_path / "train.parquet")

@@ -133,21 +133,21 @@ REFUSALS = {
     "text last under a header": ("a,b,open\n" + lines("{a},{b},k{y}"), "no label column.*--label.*'a', 'b', 'open'"),
     "y beside x": ("z,x,y\n" + BODY, "no label column.*--label"),
     "two label names": ("class,a,target\n" + lines("{y},{a},{y}"), "could each be the label"),
-    "header or example": ("0,1,2\n" + BODY, "line 1: 0, 1, 2 could be a header or an example"),
+    "header or example": ("0,1,2\n" + BODY, "line 1: 0, 1, 2 could be a header or a row of data"),
     "short row": (TABLE + "\n4,5\n", "line 23: 2 value"),
     "short first row": ("4,5\n" + BODY, "line 1: 2 value"),
     "overflow": (TABLE + "1e40,5,1\n", "line 22.*too large"),
     "typo in the first row": ("1.o,5,1\n" + BODY, "line 1, column 1: '1.o' is not a number"),
-    "total row": ("id,a,b,label\n" + lines("{i},{a},{b},{y}") + "Total,1,2,1\n", "line 22.*summary"),
+    "total row": ("id,a,b,label\n" + lines("{i},{a},{b},{y}") + "Total,1,2,1\n", "line 22.*row of totals"),
     "thousands or decimal comma": (lines("{odd};{b:,};{y}"), "line 1, column 2: '1,500' could have"),
     "thousands or decimal point": (lines("{odd};{b:,};{y}").replace(",", "."), "'1.500' could have"),
-    "both marks": (TABLE + '"1,5",5,1\n', "line 22, column 1 .*'1,5' has another decimal mark than '-3.0'"),
+    "both marks": (TABLE + '"1,5",5,1\n', "line 22, column 1 .*'1,5' uses a different decimal mark from '-3.0'"),
     "names, not classes": (lines("{a},{b},tree{i}"), "no label column"),
     "class in another case": (lines("{a},{b},k{y}") + "1,2,K1\n", "line 21.*spelling of 'k1'"),
     "class with a full stop": (lines("{a},{b},k{y}") + "1,2,k1.\n", "line 21.*spelling of 'k1'"),
     "class in markup": (lines("{a},{b},k{y}") + "1,2,<b>k1</b>&nbsp;\n", "line 21.*spelling of"),
-    "unit": (TABLE + "12%,5,1\n", "line 22, column 1 .*'12%' has another unit than '-3.0'"),
-    "total row under text": ("kind,a,label\n" + lines("k{y},{a},{y}") + "Total,1,1\n", "line 22.*summary"),
+    "unit": (TABLE + "12%,5,1\n", "line 22, column 1 .*'12%' has a different unit from '-3.0'"),
+    "total row under text": ("kind,a,label\n" + lines("k{y},{a},{y}") + "Total,1,1\n", "line 22.*row of totals"),
     "a quote that a later one closes": (TABLE + '1,"2,1\n3,"4",1\n', "line 22: .*quotes"),
     "long row": (TABLE + "4,5,1,7\n", "line 22: 4 value"),
     "open quote": (TABLE + '1,"2,1\n3,4,1\n', "line 22: .*quotes"),
@@ -186,7 +186,7 @@ def test_one_refusal_lists_all_that_must_change(load):
     assert first.endswith("needs 4 changes:")
     expected = ("line 22: 2 value(s)", "line 24, column 1 ('a'): '1.o'", "line 24, column 2 ('b'): '$5'", "no label")
     assert all(problem.startswith(f"  {start}") for problem, start in zip(problems, expected, strict=True))
-    assert problems[0].endswith("There are 2 such.")
+    assert problems[0].endswith("This occurs 2 times.")
 
 
 @pytest.fixture

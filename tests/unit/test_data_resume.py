@@ -151,7 +151,7 @@ def test_a_run_on_arrays_is_refused_once_its_model_file_streams(run):
     DATA[data](run.path.parent / "data")
     store_old_run(run, *stored)
     (run.path.parent / "own.py").write_text("build_model = build_dataset = 1")
-    with pytest.raises(InputError, match="trained on other data"):
+    with pytest.raises(InputError, match=r"is not the data that run .* trained on"):
         plan_training({}, run)
 
 
@@ -160,7 +160,7 @@ def test_an_old_run_whose_data_has_changed_is_refused(run, capsys):
     DATA[data](path := run.path.parent / "data")
     path.write_text(path.read_text() + "\n1,oak")
     store_old_run(run, *stored)
-    with pytest.raises(InputError, match="trained on other data"):
+    with pytest.raises(InputError, match=r"is not the data that run .* trained on"):
         plan_training({}, run)
     assert capsys.readouterr().err == ""
 
@@ -174,5 +174,5 @@ def test_a_run_resumes_with_its_flags_and_refuses_others(run):
     for given in ({}, flags):
         resumed = plan_training(given, run)
         assert (resumed.settings, resumed.data_sha256) == (first.settings, first.data_sha256)
-    with pytest.raises(InputError, match="read its data otherwise than with this --task"):
+    with pytest.raises(InputError, match="read its data with a different --task"):
         plan_training({"task": "classification"}, run)

@@ -221,7 +221,7 @@ def test_named_inputs_keep_their_integers_and_text_and_stay_in_line_with_their_w
         users, texts = split.xs
         assert [text.decode() for text in texts] == [f"é{user}" for user in users]
         assert (split.y.tolist(), split.weights.tolist()) == ((users % 2).tolist(), (users % 7).tolist())
-    with pytest.raises(InputError, match="holds the inputs User, text, and a built-in model"):
+    with pytest.raises(InputError, match="holds the inputs User, text, but a built-in model"):
         load(arrays)
 
 
@@ -229,7 +229,7 @@ def test_a_quantity_with_a_little_text_is_refused_as_a_label_and_as_a_feature(lo
     values = ["<0.1" if n < 8 else n / 7 for n in range(COUNT)]
     with pytest.raises(InputError, match=r"line 2, column 2 .*'<0.1' is not a number"):
         load(table(NOISE[0], values, header="a,label"))
-    with pytest.raises(InputError, match=r"line 2.*'<0.1' is not a number.*There are 8 such"):
+    with pytest.raises(InputError, match=r"line 2.*'<0.1' is not a number.*This occurs 8 times"):
         load(table([*values, *NOISE.ravel()], np.tile(FLIPS, 4), header="a,label"))
 
 

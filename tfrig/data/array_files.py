@@ -134,7 +134,7 @@ def _read_archive(path: Path, archive: zipfile.ZipFile, options: DataOptions) ->
     if is_unlabelled and options.is_for_built_in:
         raise InputError(
             f"{path} holds no labels, which a built-in model needs. "
-            "Add y_train beside x_train, or y beside x, or give --model a file with a train_step of its own."
+            "Add y_train beside x_train, or y beside x, or use a model file that has its own train_step."
         )
 
     keys = _keys_by_split(path, list(members), input_names, is_unlabelled)

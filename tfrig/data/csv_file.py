@@ -264,7 +264,7 @@ def _find_header(path: Path, rows: list[_Row], width: int, label_names: set[str]
         if is_wide_enough and not header and len(filled) > 2 and counts_from(0, filled):  # pandas's default names
             if len(filled) < 8 and names[0]:
                 raise InputError(
-                    f"{path}, line {row.line}: {', '.join(filled)} could be a header or an example. "
+                    f"{path}, line {row.line}: {', '.join(filled)} could be a header or a row of data. "
                     'Add a header row of names, with the column to predict called "label".'
                 )
             return position + 1, row
@@ -345,6 +345,6 @@ def _column_names(path: Path, header: _Row, head: list[list[str]]) -> list[str]:
     if not data_width <= len(names) <= width:
         raise InputError(
             f"{path}, line {header.line}: the header names {len(names)} columns and the rows have "
-            f"{data_width}. Give every column a name and values."
+            f"{data_width}. Make the header match the rows."
         )
     return names + [""] * (width - len(names))

@@ -127,7 +127,10 @@ def _check_features(path: Path, raw: RawData, options: DataOptions) -> _Features
     xs = _inputs(raw.splits)
     if options.is_for_built_in and (raw.input_names or _is_text(xs[0])):
         held = f"the inputs {itemized(raw.input_names)}" if raw.input_names else "text"
-        raise InputError(f"{path} holds {held}, and a built-in model takes one x of numbers. Give --model a file.")
+        raise InputError(
+            f"{path} holds {held}, but a built-in model takes a single array of numbers. "
+            "Pass a model file of your own with --model."
+        )
     # A built-in model takes any matrix as a table, whichever file it came from.
     is_table = xs[0].ndim == 2 and (options.is_for_built_in or raw.columns is not None)
     _check_splits(path, raw.splits, allow_nan=is_table)
@@ -154,7 +157,9 @@ def _check_splits(path: Path, splits: Splits, allow_nan: bool) -> None:
 def _check_alike(path: Path, what: str, training: Array, other: Array) -> None:
     if training.shape[1:] != other.shape[1:] or _is_text(training) != _is_text(other):
         seen = f"{training.dtype} {training.shape} and {other.dtype} {other.shape}"
-        raise InputError(f"{path}: training and {what} differ in form, {seen}. Save both alike.")
+        raise InputError(
+            f"{path}: training and {what} differ in shape or type: {seen}. Save both with the same shape and type."
+        )
 
 
 def _check_split(path: Path, title: str, split: Split, allow_nan: bool) -> None:
@@ -178,7 +183,8 @@ def _check_split(path: Path, title: str, split: Split, allow_nan: bool) -> None:
         shape = split.weights.shape
         if shape[:1] != (len(split),):
             raise InputError(
-                f"{path}: the {title} weights have shape {shape}, for {len(split):,} examples. Give each one."
+                f"{path}: the {title} weights have shape {shape}, for {len(split):,} examples. "
+                "Save one sample weight for each example."
             )
         _check_values(path, f"{title} weights", split.weights, _NUMBER_KINDS, allow_nan=False)
 
@@ -267,8 +273,8 @@ def _dtype_for_large_columns(raw: RawData, features: _Features, options: DataOpt
     dtype = np.dtype(np.float64) if (x % 1).any() or largest >= 2**63 else _integer_dtype(int(largest))
     names = itemized([preprocessing.printable(name) for name in features.large_columns])
     raw.remarks.append(
-        f"Numbers in {names} are above 2^24, so the rows are {dtype}. "
-        "A float32 keras.Input rounds them: give it that dtype, or name the column with --categorical or --drop."
+        f"Numbers in {names} are too large for float32 (above 2^24), so the model gets its rows as {dtype}. "
+        "Give its keras.Input that dtype to avoid rounding, or pass the column to --categorical or --drop."
     )
     return dtype
 
@@ -319,7 +325,7 @@ def _convert_labels(path: Path, raw: RawData, options: DataOptions, has_images: 
     ys = [split.y for split in splits if split.y is not None]
     if not ys:
         if options.task:
-            raise InputError(f"{path} holds no labels, so it has no task. Leave out --task.")
+            raise InputError(f"{path} holds no labels, so --task does not apply. Leave out --task.")
         return None
     targets = make_targets(path, np.concatenate(ys), raw, options, has_images)
     ends = np.cumsum([len(split) for split in splits])
@@ -355,7 +361,7 @@ def _hold_out_validation(path: Path, splits: Splits, fraction: float, keep_class
     if not 0 < count < total:
         raise InputError(
             f"--validation-split {fraction:g} takes {count:,} of {total:,} training examples. "
-            "Give a fraction that takes some and leaves some."
+            "Choose a fraction that leaves examples for both training and validation."
         )
     splits["validation"], splits["train"] = _shuffle_and_split(splits["train"], count, keep_classes)
 
@@ -454,7 +460,7 @@ def _note(
     """Return what to tell the user about the data, which is nothing if its arrays are used as they are."""
     left_out = f" Left out: {', '.join(raw.left_out)}." if raw.left_out else ""
     if targets is None:
-        return f"{name} holds no labels, so the model gets the examples alone.{left_out}"
+        return f"{name} holds no labels, so the model gets only the inputs.{left_out}"
     has_plain_labels = not options.is_for_built_in or targets.describe().startswith("classes 0 to")
     if has_plain_labels and not preprocessing_lines and not raw.label and not left_out:
         return ""

@@ -44,9 +44,9 @@ _UNSUPPORTED_STARTS = (
     (rb"\x80[\x02-\x05]", "a Python pickle, which is never loaded", _SAVE_ARRAYS),
     (rb"SQLite format", "an SQLite database", "Export a table: sqlite3 -header -csv FILE 'select * from TABLE'."),
     (rb"ARROW1", "an Arrow or Feather file", _pandas_advice("read_feather(path)")),
-    (rb"PAR1\x15", "a packed Parquet file", _UNPACK),
+    (rb"PAR1\x15", "a compressed Parquet file", _UNPACK),
     (rb"PK\x03\x04", "an archive within an archive", _UNPACK),
-    (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", "packed with bzip2, xz or zstd", _UNPACK),
+    (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", "compressed with bzip2, xz or zstd", _UNPACK),
     (rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar", "a 7z, RAR or tar archive", _UNPACK),
     (rb"\x89PNG|\xff\xd8\xff|GIF8[79]a", "one image", "Name a folder that has a folder of images for each class."),
     (rb"%PDF-", "a PDF document", "Export the table as CSV from the program that made it."),
@@ -131,7 +131,7 @@ def _open_only_table(path: Path, archive: zipfile.ZipFile) -> IO[bytes]:
     try:
         return archive.open(tables[0])
     except RuntimeError:  # encrypted, or packed by a method that Python lacks
-        raise InputError(f"{path} has a password, or is packed in an unusual way. Unpack it first.") from None
+        raise InputError(f"{path} is encrypted, or uses an unsupported compression. Unpack it first.") from None
 
 
 def zip_members(path: Path) -> list[str]:

@@ -268,7 +268,7 @@ class _Decoder:
             self.remarks.append(f"Pixels of 16 or 32 bits are scaled: {low:g} becomes black, and {high:g} white.")
         self.background = min(_BACKGROUNDS, key=lambda background: invisible_counts[background])
         if self.background != "white":
-            self.remarks.append(f"Transparent images are laid on {self.background}, since some would vanish on white.")
+            self.remarks.append(f"Transparent images get a {self.background} background, since some vanish on white.")
 
     def decode(self, files: list[Path]) -> Array:
         x = np.zeros((len(files), *self.shape), np.uint8)
@@ -353,7 +353,7 @@ def _check_contrast(folder: Path, x: Array) -> list[str]:
     """Refuse images that are all blank, and return a remark on ones that are all dim."""
     if not x.size:
         return []
-    cause = "Colour images with 16 bits a channel keep only their upper 8. Save them with 8 bits, or in gray."
+    cause = "Only the upper 8 bits of 16-bit colour images are read. Save them with 8 bits, or as grayscale."
     brightest = x.max()
     if brightest == x.min():
         raise InputError(f"{folder}: all images are blank, with every pixel at {brightest} of 255. {cause}")

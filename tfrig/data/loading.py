@@ -36,7 +36,7 @@ class DataChangedError(InputError):
     """The data no longer gives the arrays that a stored run trained on."""
 
     def __init__(self, source: str) -> None:
-        super().__init__(f"{source} holds other data than the run trained on. Start a new run.")
+        super().__init__(f"{source} is not the data that the run trained on. Start a new run.")
         #: The data's absolute path, or its name if it has no path.
         self.source = source
 
@@ -94,7 +94,7 @@ def default_path(mirrors: Sequence[str], files: Mapping[str, str]) -> Path:
         return mnist_download.mnist_folder(mirrors, files)
     except mnist_download.NoMirrorError as error:
         say(
-            f"No mirror gave MNIST ({error}).\nUsing mnist-5k instead: 5,000 of its 70,000 digits, "
+            f"MNIST could not be downloaded ({error}).\nUsing mnist-5k instead: 5,000 of its 70,000 digits, "
             "so expect lower accuracy. For the full set, point TFRIG_DATA at a folder with its four files."
         )
         return mnist_download.sample_file()

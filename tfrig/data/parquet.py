@@ -105,7 +105,7 @@ class _ParquetParts:
                 row_count += file.metadata.num_rows
             if names != self.names:
                 raise InputError(
-                    f"{part} has other columns than {self._parts[0].name}: {itemized(names)}. "
+                    f"{part} has different columns from {self._parts[0].name}: {itemized(names)}. "
                     "Name one file, or a folder with the parts of one table."
                 )
         return row_count

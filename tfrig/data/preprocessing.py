@@ -105,7 +105,7 @@ def is_standardized(preparation: Preparation) -> bool:
 def transform(path: Path, preparation: Preparation, x: Array, columns: list[Column]) -> Array:
     """Return the model's inputs as float32: the numbers, then the categories. This overwrites ``x``."""
     width = len(preparation.numbers) + sum(1 + len(category.values) for category in preparation.categories)
-    check_size(len(x) * width * np.float32().itemsize, f"With its categories, {path} takes")
+    check_size(len(x) * width * np.float32().itemsize, f"With its categories one-hot encoded, {path} takes")
     positions = {column.name: position for position, column in enumerate(columns)}
     one_hot = []
     for category in preparation.categories:
@@ -158,8 +158,8 @@ def describe(preparation: Preparation, xs: list[Array], columns: list[Column], l
     categories = [_describe_categories(kept, columns[positions[kept.name]]) for kept in preparation.categories]
     lines = {
         "Numbers, scaled": itemized(scaled),
-        "Above 2^24, so rounded once scaled (--categorical keeps every value apart)": itemized(rounded),
-        "Above 2^24, so the saved model takes them as int64": itemized(as_int64),
+        "Rounded, as too large for float32 (use --categorical if they are codes)": itemized(rounded),
+        "Too large for float32, so the saved model takes them as int64": itemized(as_int64),
         "Missing values, filled with the median": itemized(filled),
         "Categories": itemized(categories),
         "Not used": _describe_left_out(preparation),

@@ -23,7 +23,7 @@ MISSING_AMONG_NUMBERS = MISSING_AMONG_TEXT.union(
     {"-", "--", "n.a.", ".", "..", "none", "unknown", "missing", "inf", "-inf", "#div/0!", "#value!", "\\n"}
 )
 SUMMARY_WORDS = ("total", "totals", "grand total", "subtotal", "sum", "average")
-SUMMARY_PROBLEM = "marks a summary, not an example. Remove the row."
+SUMMARY_PROBLEM = "looks like a row of totals, not an example. Remove the row."
 #: Digits with a leading zero, as in a postal code. Shorter ones may be months or times of day.
 ZERO_PADDED_CODE = "0[0-9]{4,}"
 
@@ -260,7 +260,7 @@ class StringColumn:
         better, worse = sorted(misfits, key=lambda mark: self._count_rows(misfits[mark]))
         if misfits[worse].any():
             example = self._first_cell(misfits[worse])
-            message = f"has another decimal mark than {example[:40]!r}. Write the column with one kind."
+            message = f"uses a different decimal mark from {example[:40]!r}. Write the column with one kind."
             return better, self._problem(misfits[better], message)
         if len(marks.proven) == 1:
             return marks.likeliest, []
@@ -295,7 +295,7 @@ class StringColumn:
         commonest = np.bincount(unit_ids[needs_unit], weights=self._row_counts[needs_unit]).argmax()
         example = self._first_cell(needs_unit & (unit_ids == commonest))
         message = (
-            f"has another unit than {example[:40]!r}. Write the column in one unit, or name it with --categorical."
+            f"has a different unit from {example[:40]!r}. Write the column in one unit, or name it with --categorical."
         )
         return self._problem(needs_unit & (unit_ids != commonest), message)
 

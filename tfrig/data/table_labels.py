@@ -37,7 +37,7 @@ def separate_label(table: Table, options: DataOptions) -> RawData:
     if len(kept) < 2 or not table.row_count:
         table.raise_problems()
         raise InputError(
-            f"{table.path} needs rows of features and a label, beside any index or dropped column. Add them."
+            f"{table.path} needs rows with a label and at least one feature. Index and dropped columns do not count."
         )
     _check_for_summary_row(table)
     try:
@@ -321,7 +321,7 @@ def _class_problems(ids: dict[str, int], y: Array) -> list[tuple[str, str]]:
     numbers = [name for name in ids if is_bare_number(name)]
     if len(numbers) > MAX_FEW_CLASSES and len(ids) / 2 < len(numbers) < len(ids):
         texts = [name for name in ids if not is_bare_number(name)]
-        return [(texts[0], "is text in a label that is otherwise a quantity. Correct each such cell, or empty it.")]
+        return [(texts[0], "is text, but the other labels are numbers. Correct the cell, or empty it.")]
 
     problems = []
     if numbers and np.isin(y, [ids[name] for name in numbers]).mean() < _STRAY_SHARE:

@@ -146,7 +146,7 @@ class Table:
 
 
 def with_count(problem: str, count: int) -> str:
-    return problem if count == 1 else f"{problem} There are {count:,} such."
+    return problem if count == 1 else f"{problem} This occurs {count:,} times."
 
 
 @contextmanager

@@ -37,7 +37,9 @@ class Targets:
         if self.classes is None:
             return f"a regression target from {low:g} to {high:g}"
         if self.may_be_quantity:
-            return f"whole numbers from {low:g} to {high:g}, which are classes or a quantity as the model's loss has it"
+            return (
+                f"whole numbers from {low:g} to {high:g}, taken as classes or a quantity according to the model's loss"
+            )
         if self.classes == _id_names(len(self.classes)):
             return f"classes {low:g} to {high:g}"
         if self.needs_numbering:

@@ -63,7 +63,7 @@ class TrainingPlan:
         """Describe the training in the job, and put the data and any checkpoint in the run's folder."""
         data = self.dataset
         if data:
-            with say_if_slow(f"Writing {data.name} out for the trainer."):
+            with say_if_slow(f"Preparing {data.name} for the trainer."):
                 _save_dataset(data, folder)
         job.result.dataset = self.data_name
         if self.start and self.resumed:
@@ -143,7 +143,7 @@ def _plan_resumed(named: dict[str, Any], resume: RunFolder) -> TrainingPlan:
         if name in named and named[name] != getattr(saved, name):
             raise InputError(
                 f"Run {run_id} has {name} {getattr(saved, name)}, which sets the order of its examples. "
-                "Leave that flag out to resume it."
+                "That cannot change: leave the flag out to resume the run."
             )
 
     settings = replace(saved, **named)
@@ -153,11 +153,11 @@ def _plan_resumed(named: dict[str, Any], resume: RunFolder) -> TrainingPlan:
         names = ("label", "task", *_REPEATABLE)
         if flags := [f"--{name}" for name in names if getattr(settings, name) != getattr(saved, name)]:
             raise InputError(
-                f"Run {run_id} read its data otherwise than with this {listed(flags)}. "
+                f"Run {run_id} read its data with a different {listed(flags)}. "
                 "Leave that out to resume it, or start a new run."
             ) from None
         raise InputError(
-            f"Run {run_id} trained on other data than {error.source} holds now. "
+            f"The data in {error.source} is not the data that run {run_id} trained on. "
             "Pass the same data with --data, or start a new run."
         ) from None
 
@@ -231,8 +231,8 @@ def _refuse_flags_for_arrays(settings: TrainSettings) -> None:
         raise InputError(f"The model file's build_dataset() gives the examples and labels. Leave out {listed(flags)}.")
     if settings.validation_split:
         raise InputError(
-            "--validation-split cannot divide a stream. Set VALIDATION = True in the model file, and have "
-            'build_dataset(path, "validation") return that data.'
+            "--validation-split does not work with build_dataset(). Set VALIDATION = True in the model file, and have "
+            'build_dataset(path, "validation") return the validation data.'
         )
 
 

@@ -98,7 +98,7 @@ def default_learning_rate(
     if settings.model == "cnn" or squared_norm < MAX_USUAL_SQUARED_NORM:
         return rate
     lower = float(f"{rate * MNIST_SQUARED_NORM / squared_norm:.2g}")
-    say(f"These examples are larger or brighter than MNIST's, so the learning rate is {lower:g} in place of {rate:g}.")
+    say(f"The learning rate is {lower:g} instead of {rate:g}, because these examples have a larger norm than MNIST's.")
     return lower
 
 

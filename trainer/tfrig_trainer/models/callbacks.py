@@ -174,7 +174,10 @@ class EpochReviewer:
             known_logs += [name for name in self._training_logs.names if name not in counted]
         if self._recipe.validation:
             if not self._scorer.can_score:
-                raise InputError("The model cannot be validated. Give it a test_step(), or leave out that data.")
+                raise InputError(
+                    "The model cannot be validated without a test_step(), or a call() and labels. "
+                    "Add a test_step(), or leave out the validation data."
+                )
             known_logs += [f"val_{name}" for name in self._scorer.validate(self._recipe.validation, max_batches=1)]
         for callback in self._recipe.callbacks:
             check_callback(callback, known_logs, self._recipe, in_container)
@@ -374,15 +377,20 @@ def check_callback(callback: Any, known_logs: list[str], recipe: Recipe, in_cont
         for kind, reason in _REDUNDANT.items():
             if isinstance(callback, kind):
                 fix += f": {reason}"
-        raise InputError(f"The callback {name} needs every batch ({hook}), and workers run no Python. {fix}.")
+        raise InputError(
+            f"The callback {name} runs on every batch ({hook}), but tfrig calls callbacks only between epochs. {fix}."
+        )
 
     # ModelCheckpoint has a monitor even when it saves every epoch, and then ignores it.
     monitor = getattr(callback, "monitor", None) if getattr(callback, "save_best_only", True) else None
     if isinstance(monitor, str) and monitor not in known_logs:
         fix = f"Choose one of {', '.join(known_logs)}."
         if monitor.startswith("val_") and not recipe.validation:
-            fix = "Give it validation data: --validation-split 0.1, x_val and y_val, or VALIDATION = True for a stream."
-        raise InputError(f"The callback {name} watches {monitor}, which this run does not have. {fix}")
+            fix = (
+                "Give it validation data: --validation-split 0.1, x_val and y_val in a .npz file, "
+                "or VALIDATION = True with build_dataset()."
+            )
+        raise InputError(f"The callback {name} monitors {monitor}, which this run does not log. {fix}")
 
     if isinstance(callback, _RATE_SETTERS) and recipe.learning_rate is None:
         raise InputError(f"The callback {name} sets the learning rate, and the optimizer has a schedule. Keep one.")

@@ -65,12 +65,12 @@ class Stream(Examples):
                 "x and y are each a tensor, or a tuple or a dict of tensors."
             )
         if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-            raise InputError(f"{call} returned an endless data set. Leave out repeat(): --epochs does that.")
+            raise InputError(f"{call} returned an infinite dataset. Leave out repeat(): --epochs does that.")
         graph = StreamGraph(dataset) if split == "train" else None
         with calling_model():
             first = next(dataset.take(1).batch(1).as_numpy_iterator(), None)
         if first is None:
-            raise InputError(f"{call} returned an empty data set. Check the path given to --data.")
+            raise InputError(f"{call} returned an empty dataset. Check the path given to --data.")
         x, y, weights = keras.utils.unpack_x_y_sample_weight(first)
         return cls(x, y, 1, weights, dataset=dataset, graph=graph)
 

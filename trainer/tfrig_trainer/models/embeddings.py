@@ -51,9 +51,9 @@ def find_tables(recipe: Recipe, say: Callable[[str], None]) -> Tables | None:
             obstacles[layer] = _obstacle_in_graph(traced, layer, ids[layer])
 
     for layer, obstacle in obstacles.items():
-        table = f"the table {layer.name} ({_table_bytes(layer) / 2**20:,.0f} MiB)"
+        table = f"the Embedding {layer.name} ({_table_bytes(layer) / 2**20:,.0f} MiB)"
         if obstacle:
-            say(f"Every exchange moves all of {table}, since {obstacle}.")
+            say(f"Workers exchange all of {table}, since {obstacle}.")
         else:
             say(f"Workers exchange only the rows that they need of {table}.")
 
@@ -79,11 +79,11 @@ def _sorted_unique(tensors: list[Any]) -> Any:
 def _obstacle_in_settings(recipe: Recipe, layer: Any) -> str | None:
     """Return why the layer, the data or the optimizer rules out an exchange by rows, or None if nothing does."""
     if type(layer) is not keras.layers.Embedding or len(layer.weights) > 1 or layer.weights[0].dtype != "float32":
-        return "it is no plain float32 Embedding"
+        return "it is subclassed, uses LoRA or is not float32"
     if recipe.has_own_step:
         return "the model has a train_step of its own"
     if isinstance(recipe.train, Stream) and recipe.train.example_bytes > MAX_STREAMED_EXAMPLE_BYTES:
-        return "the streamed examples are too large to read a chunk ahead"
+        return "the examples of build_dataset() are too large to prefetch"
     if not layer.embeddings.trainable:
         return None
     optimizer = recipe.model.optimizer
@@ -134,7 +134,7 @@ def _obstacle_in_graph(traced: Any, layer: Any, ids: list[Any]) -> str | None:
     handles = {id(variable.handle) for variable in traced.variables}
     variable_ops = {placeholder.op for captured, placeholder in traced.graph.captures if id(captured) in handles}
     if any(op in variable_ops or _is_random(op) for op in _upstream_ops(ids)):
-        return "its rows depend on weights or on chance, and not on the data alone"
+        return "its ids depend on weights or random ops, and not only on the data"
     return None
 
 

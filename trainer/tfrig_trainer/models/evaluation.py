@@ -308,7 +308,7 @@ def evaluate_and_save(
             result.test_accuracy = scores.accuracy
             recorder.timeline.baseline = scores.baseline
         elif recipe.test:
-            recorder.say("The test data is not scored. For that, give the model a test_step().")
+            recorder.say("The test data is not scored. To evaluate the model, give it a test_step().")
     finally:
         saver.save(recorder.folder)
 

@@ -46,7 +46,7 @@ def choose_outer_optimizer(settings: TrainSettings, recipe: Recipe) -> OuterOpti
     if len(_all_optimizers(recipe.model)) > 1:  # as in a GAN, where momentum makes the two networks oscillate
         return replace(rule, why_no_momentum="the model has several optimizers")
     if type(optimizer) not in _MOMENTUM_ATTRIBUTES:
-        return replace(rule, why_no_momentum=f"--merge auto has no rule for the optimizer {type(optimizer).__name__}")
+        return replace(rule, why_no_momentum=f"--merge auto does not support the optimizer {type(optimizer).__name__}")
     return replace(rule, inner_momentum=_momentum(optimizer))
 
 

@@ -187,7 +187,7 @@ def _set_learning_rate(model: Any, training: Training, say: Callable[[str], None
     if not given_rate:
         return own_rate
     if training.resume and given_rate != own_rate:
-        say(f"The learning rate is {given_rate:g}, not the model file's {own_rate:g}. --learning-rate sets it.")
+        say(f"The learning rate is {given_rate:g}, not the model file's {own_rate:g}. Change it with --learning-rate.")
     model.optimizer.learning_rate = given_rate
     return given_rate
 
@@ -343,7 +343,7 @@ def _check_labels_fit(examples: Examples, class_count: int) -> None:
     if examples.y.min() != 0:
         fix += ", or give --task classification to number them from 0"
     raise InputError(
-        f"The labels go from {examples.y.min()} to {examples.y.max()}, and the model scores the classes 0 to "
+        f"The labels go from {examples.y.min()} to {examples.y.max()}, but the model has outputs for classes 0 to "
         f"{class_count - 1}. {fix}."
     )
 

@@ -30,7 +30,7 @@ class ModelSaver:
         self._is_serializable = _is_serializable(recipe.model)
         if not self._is_serializable:
             say(
-                "Keras cannot save this model whole, since it or a layer lacks get_config(). "
+                "Keras cannot save this whole model, since it or a layer lacks get_config(). "
                 "Its weights will be in model.weights.h5, for build_model().load_weights()."
             )
 
