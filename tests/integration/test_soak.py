@@ -1,4 +1,4 @@
-"""Seeded runs with random faults and resizes. It prints the figures of docs/reliability.md: run `make soak`."""
+"""Seeded runs with random faults and resizes. It prints the figures of docs/reference/reliability.md: `make soak`."""
 
 import itertools
 import random
