@@ -235,7 +235,7 @@ def test_an_engine_that_cannot_be_reached_is_named_and_local_processes_are_check
         monkeypatch.setenv(name, value)
     runtime, (check,) = troubles(tfrig)
     assert (runtime, check["name"], check["status"]) == ("local", "engine", "failed") and words in check["found"]
-    assert words in tfrig("up")[2] and "can, on local processes" in tfrig("doctor")[1]
+    assert words in tfrig("up")[2] and "will, using local processes" in tfrig("doctor")[1]
 
 
 @pytest.mark.parametrize(("options", "caller", "user"), [(None, 1234, "1234:100"), ([], 0, "65532:65532")])
