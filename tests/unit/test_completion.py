@@ -24,6 +24,7 @@ SHELLS = {
 COMPLETIONS = {
     "doc": "doctor",
     "train --worker-b": "train --worker-batch-size",
+    "train --cluster-s": "train --cluster-spec",  # whose description has quotes and other special characters
     "run --on wo": "run --on workers",
     "train --local-steps ": "train --local-steps auto",
     "train --model so": "train --model softmax",

@@ -177,4 +177,5 @@ def test_the_link_check_finds_a_missing_file_image_or_heading(tmp_path):
 def test_every_relative_link_leads_to_a_file_and_a_heading():
     pages = tracked("*.md")
     assert REPOSITORY / "README.md" in pages
-    assert [f"{page.relative_to(REPOSITORY)}: {link}" for page in pages for link in broken_links(page)] == []
+    broken = [f"{page.relative_to(REPOSITORY)}: {link}" for page in pages for link in broken_links(page)]
+    assert not broken, "\n".join(broken)
