@@ -30,7 +30,7 @@ def test_a_parameter_server_script_saves_from_two_ps_what_another_process_restor
 
     done = quick_rig.tfrig("run", "--json", "--workers", 2, "--ps", 2, EXAMPLES / "parameter_server.py", "--", 3)
     result = json.loads(done.stdout)
-    assert re.search(r"trainer \| y = 3.00 x \+ 2.00", done.stderr)
+    assert re.search(r"chief \| y = 3.00 x \+ 2.00", done.stderr)
     assert (result["script_exit_code"], result["test_accuracy"]) == (0, None)
     assert {finding["code"] for finding in result["findings"]} <= ({"shared-cores"} if len(CPUS) == 1 else set())
     saved = tf.train.load_checkpoint(str(quick_rig.runs / "latest" / "line"))

@@ -23,7 +23,7 @@ def check(run: Probed) -> Outcome:
     if any(copy.skips for copy in run.copies.values()):
         return NotChecked("The script assigns its weights too often to look at each value.")
     steps = f"In {count_of(run.result.steps, 'step')}, no" if run.result.steps else "No"
-    return Passed(f"{steps} initializer ran on trained weights, and no step counter went back.")
+    return Passed(f"{steps} trained weight or step counter was reset.")
 
 
 def _own_reset(_run: Probed, node: str, copy: Evidence) -> Failed | None:

@@ -95,10 +95,11 @@ def _gain_from_faster_link(run: View, link: Link) -> str:
 
 def _bytes_per_step_text(run: View, traffic: Traffic) -> str:
     sent, received = (format_bytes(size, fine=True) for size in traffic.workload.worker)
-    text = f"In one step, a worker receives about {received} and sends {sent}."
+    text = f"In one step, a worker receives about {received} and sends {sent}"
     if traffic.hub:
         shared = format_bytes(sum(traffic.workload.hub), fine=True)
-        text += f" Of that, {shared} goes through {node_phrase(run.result, traffic.hub)}, whose link all workers share."
+        text += f", of which {shared} goes through {node_phrase(run.result, traffic.hub)}"
+    text += "."
     steps_per_call = _steps_per_call(run)
     if steps_per_call > 1:
         per_call = format_bytes(traffic.workload.worker.received * steps_per_call, fine=True)

@@ -42,7 +42,9 @@ def whole_percents(shares: Sequence[float]) -> list[int]:
 def coverage_lines(run: View) -> list[str]:
     """Return what was examined and what was not, for a run with no findings."""
     examined, unexamined = coverage(run)
-    lines = [f"No problems found. Checked for {_enumerated(examined)}." if examined else "Nothing could be checked."]
+    lines = (
+        ["No problems found.", f"Checked for {_enumerated(examined)}."] if examined else ["Nothing could be checked."]
+    )
     for reason, subjects in unexamined.items():
         lines.append(f"Not checked for {_enumerated(subjects)} ({reason}).")
     return lines

@@ -226,7 +226,12 @@ class ScriptRun:
         only = None
         if self._script.show:
             only = match_node([task.name for task in scripts], self._script.show, "For --show, this script")
-        return ShownOutput(self._channel.output, [task.name for task in scripts if task.job == "worker"], only)
+        labels = {task.name: "chief" for task in scripts if task.job == "chief" and task.address}
+
+        def send(name: str, lines: list[str]) -> None:
+            self._channel.output(labels.get(name, name), lines)
+
+        return ShownOutput(send, [task.name for task in scripts if task.job == "worker"], only)
 
     def _form_cluster(self) -> None:
         self._cluster = {}
