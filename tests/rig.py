@@ -243,14 +243,3 @@ def await_work(run, node):
 
     before = examples()
     eventually(lambda: examples() > before, f"{node} to do some work")
-
-
-def multi_chunk_log(folder):
-    """What the trainer has said of multi-chunk calls, which fall back on single calls without any other sign."""
-    (log,) = (folder / "logs").glob("*trainer*")
-    return [line for line in log.read_text().splitlines() if line.startswith("Multi-chunk calls")]
-
-
-def await_multi_chunk(run, workers):
-    ready = [f"Multi-chunk calls are ready for {workers} workers."]
-    eventually(lambda: multi_chunk_log(run.folder)[-1:] == ready, f"multi-chunk calls to {workers} workers")

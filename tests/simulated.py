@@ -53,8 +53,8 @@ class World:
     ``faults`` maps the number of a call to the exchange to (fault, victim), so faults fall between any two calls.
     """
 
-    def __init__(self, recorder, workers, faults, multi_chunk, seed=0):
-        self.recorder, self.faults, self.multi_chunk = recorder, dict(faults), multi_chunk
+    def __init__(self, recorder, workers, faults, seed=0):
+        self.recorder, self.faults = recorder, dict(faults)
         self.chance, self.channel, self.nodes = (
             random.Random(seed),
             Quiet(),
@@ -140,35 +140,25 @@ class SimulatedExchange:
         if before is not None:
             self.handovers.append((before, worker.optimizer))
         worker.launch(None)
-        return self._call([worker], 0.3, lambda: None)
+        return self._call(worker, 0.3, lambda: None)
 
     def disconnect(self, worker):
         self.connected.remove(worker)
         if worker.lost or worker.hangs or worker.fails:
             worker.optimizer = None
 
-    def prepare(self, workers):
-        assert not any(attempt.is_multi_chunk for attempt in self.open)
-        return False
-
-    def rounds_per_call(self, workers):
-        are_healthy = not any(worker.hangs or worker.fails for worker in workers)
-        return 3 if self.world.multi_chunk and are_healthy else 0
-
     def submit(self, attempt):
-        busy = {worker for other, call in self.open.items() if not call.done() for worker in other.workers}
-        assert set(attempt.workers) <= self.connected - busy
+        busy = {other.worker for other, call in self.open.items() if not call.done()}
+        assert attempt.worker in self.connected - busy
 
         def stage():
             self.staged |= {attempt} & self.open.keys()
-            if not attempt.is_multi_chunk and attempt in self.open and not self.ps.lost:
-                attempt.workers[0].optimizer += 1
-            turns = [attempt.requests[slot :: len(attempt.workers)] for slot in range(len(attempt.workers))]
-            examples = [sum(request.chunk.examples for request in turn) for turn in turns]
-            losses = [sum(request.chunk.examples * self.world.loss(request) for request in turn) for turn in turns]
-            return [ChunkStats(count, loss, None, 0.001, 0.002) for count, loss in zip(examples, losses, strict=True)]
+            if attempt in self.open and not self.ps.lost:
+                attempt.worker.optimizer += 1
+            examples = attempt.request.chunk.examples
+            return ChunkStats(examples, examples * self.world.loss(attempt.request), None, 0.001, 0.002)
 
-        self.open[attempt] = self._call(attempt.workers, 0.4, stage, gives_up=attempt.is_multi_chunk)
+        self.open[attempt] = self._call(attempt.worker, 0.4, stage)
         return self.open[attempt]
 
     def wait(self, calls, seconds):
@@ -182,12 +172,9 @@ class SimulatedExchange:
         for attempt in attempts:
             self.staged.remove(attempt)
             del self.open[attempt]
-            if attempt.is_multi_chunk:
-                for worker in attempt.workers:
-                    worker.optimizer += 1
-            for (epoch, start, stop), *_ in attempt.requests:
-                self.counts[epoch, start:stop] += 1
-                self.committed += stop - start
+            epoch, start, stop = attempt.request.chunk
+            self.counts[epoch, start:stop] += 1
+            self.committed += stop - start
             self.wait([], 0.001)  # so that a ps can be lost with half a commit applied
 
     def discard(self, attempt):
@@ -204,21 +191,22 @@ class SimulatedExchange:
         return [np.array(self.committed)]
 
     def read_optimizer(self, worker):
-        return self._call([worker], 0.02, lambda: [np.array(worker.optimizer or 0)])
+        return self._call(worker, 0.02, lambda: [np.array(worker.optimizer or 0)])
 
     def close(self):
         self.open.clear()
         for worker in self.connected:
             worker.optimizer = None
 
-    def _call(self, workers, most_seconds, result, gives_up=False):
+    def _call(self, worker, most_seconds, result):
         call, world = Future(), self.world
 
         def end():
-            lost, hangs = any(worker.lost for worker in workers), any(worker.hangs for worker in workers)
             # A lost worker's call may fail, never return, or succeed all the same.
-            fate = world.chance.choice(["fails", "hangs", "returns"]) if lost else "hangs" if hangs else "returns"
-            if fate == "fails" or any(worker.fails for worker in workers) or (fate == "hangs" and gives_up):
+            fate = "hangs" if worker.hangs else "returns"
+            if worker.lost:
+                fate = world.chance.choice(["fails", "hangs", "returns"])
+            if fate == "fails" or worker.fails:
                 call.set_exception(CallFailed("it was reset"))
             elif fate == "returns":
                 call.set_result(result())

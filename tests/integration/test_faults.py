@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from counting import COUNTING, NUMBERED, assert_exact, finish
-from rig import ENDLESS, REPOSITORY, SCRIPTS, await_event, await_multi_chunk, await_work, events, eventually
+from rig import ENDLESS, REPOSITORY, SCRIPTS, await_event, await_work, events, eventually
 from tfrig.runtimes.docker.faults import pause
 
 
@@ -21,7 +21,7 @@ def rig(docker_rig):
             docker_rig.cluster().fault("clear", container.name)
 
 
-def lose_and_regain(rig, run, victim, survivor, fault, count, multi_chunk):
+def lose_and_regain(rig, run, victim, survivor, fault, count):
     cluster = rig.cluster(workers=None, ps=None)
     if fault == "recreate":
         old, network = rig.docker.containers.get(victim), rig.networks()[0].name
@@ -32,8 +32,6 @@ def lose_and_regain(rig, run, victim, survivor, fault, count, multi_chunk):
         cluster.fault(fault, victim)
     await_event(run, "worker-lost", victim, count)
     await_work(run, survivor)
-    if multi_chunk:
-        await_multi_chunk(run, workers=1)
     if fault == "recreate":
         try:
             cluster.up(workers=2)
@@ -43,8 +41,6 @@ def lose_and_regain(rig, run, victim, survivor, fault, count, multi_chunk):
     else:
         cluster.fault("clear", victim)
     await_event(run, "worker-joined", victim, count)
-    if multi_chunk:
-        await_multi_chunk(run, workers=2)
     await_work(run, victim)
 
 
@@ -52,7 +48,7 @@ def test_one_run_outlives_lost_workers_a_resize_and_lost_ps_until_its_trainer_is
     cluster = rig.cluster(ps=2)
     with cluster.train(model=SCRIPTS / "drowsy_model.py", data=numbered, local_steps=1, epochs=ENDLESS) as run:
         survivor, victim = run.wait_until_busy()
-        lose_and_regain(rig, run, victim, survivor, "pause", 1, multi_chunk=True)
+        lose_and_regain(rig, run, victim, survivor, "pause", 1)
         assert events(run._live.result)[:2] == [("fault-pause", victim), ("worker-lost", victim)]
         cluster.fault("kill", victim)
         await_event(run, "worker-lost", victim, 2)
@@ -104,7 +100,7 @@ def test_the_others_go_on_without_a_lost_worker_and_it_rejoins(rig, numbered, mo
     ) as run:
         survivor, victim = run.wait_until_busy()
         for count, fault in enumerate(faults, start=1):
-            lose_and_regain(rig, run, victim, survivor, fault, count, multi_chunk=local_steps == 1)
+            lose_and_regain(rig, run, victim, survivor, fault, count)
     result = run.wait()
     assert result.status == "interrupted"
     assert {node for _, node in events(result)} == {victim}
@@ -186,7 +182,7 @@ def test_a_step_that_outlasts_the_limit_for_a_stalled_call_is_no_dead_worker(rig
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("settings", [{"mode": "sync"}, {"local_steps": 1}], ids=["calls", "multi_chunk_calls"])
+@pytest.mark.parametrize("settings", [{"mode": "sync"}, {"local_steps": 1}], ids=["sync", "one_step"])
 def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered, settings, short_timeouts):
     with rig.cluster().train(model=COUNTING, data=numbered, epochs=ENDLESS, **settings) as run:
         victim = run.wait_until_busy()[0]
@@ -204,13 +200,12 @@ def test_a_server_that_hangs_behind_a_live_agent_is_replaced(rig, numbered, sett
 
 @pytest.mark.long
 @pytest.mark.parametrize("mode", ["sync", "async"])
-def test_multi_chunk_calls_outlive_a_ps(rig, numbered, mode):
+def test_a_run_that_exchanges_after_every_step_outlives_a_ps(rig, numbered, mode):
     cluster = rig.cluster(ps=2)
     with cluster.train(model=COUNTING, data=numbered, mode=mode, local_steps=1, epochs=ENDLESS) as run:
         worker, ps = run.wait_until_busy()[0], rig.containers("ps")[1].name
         cluster.fault("kill", ps)
         await_event(run, "ps-recovered", ps)
-        await_multi_chunk(run, workers=2)
         await_work(run, worker)
     assert_exact(run.folder)
 

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from rig import REPOSITORY
-from tfrig.common.errors import InputError
 from tfrig.common.job import Address, Nodes, TrainSettings
 from tfrig_trainer.graphs.sharding import Layout
 from tfrig_trainer.models.examples import Examples
@@ -39,18 +38,18 @@ def test_a_forked_server_has_the_kernels_of_the_whole_package():
 
 
 def test_for_a_gpu_worker_the_steps_and_the_model_are_placed_on_the_gpu():
-    from tfrig_trainer.graphs.primitives import WORKER_JOB, device
+    from tfrig_trainer.graphs.primitives import worker_device
     from tfrig_trainer.graphs.ps import ShardOps
     from tfrig_trainer.graphs.worker import WorkerGraph
 
     _, layout, step = traced()
-    graph = WorkerGraph(ShardOps(layout, False), step, gpu=True).graph
+    graph = WorkerGraph(ShardOps(layout), step, gpu=True).graph
     variables = {
         (str(op.get_attr("dtype").name), op.device) for op in graph.get_operations() if op.name.startswith("local_")
     }
-    assert graph.get_operation_by_name("steps").device == device(WORKER_JOB, kind="GPU")
-    assert {place for dtype, place in variables if dtype == "float32"} == {device(WORKER_JOB, kind="GPU")}
-    assert {place for dtype, place in variables if dtype == "uint8"} == {device(WORKER_JOB)}
+    assert graph.get_operation_by_name("steps").device == worker_device("GPU")
+    assert {place for dtype, place in variables if dtype == "float32"} == {worker_device("GPU")}
+    assert {place for dtype, place in variables if dtype == "uint8"} == {worker_device()}
 
 
 def test_compiled_steps_give_the_plain_ones_result_for_a_chunk_of_any_length():
@@ -68,25 +67,20 @@ def test_compiled_steps_give_the_plain_ones_result_for_a_chunk_of_any_length():
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize(("sync", "tasks", "expected"), [(True, 1, 3), (True, 2, 5), (False, 1, 3), (False, 2, 5)])
-@pytest.mark.parametrize("momentum", [False, True])
-def test_in_a_multi_chunk_call_little_but_the_weights_passes_between_worker_and_ps(sync, tasks, expected, momentum):
-    """A pull and a push for each ps, and one scalar: whether to go on, or with which chunk."""
-    from tfrig_trainer.graphs import multi_chunk
-    from tfrig_trainer.graphs.primitives import WORKER_JOB, device
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_only_the_key_the_weights_and_their_change_pass_between_a_worker_and_each_ps(tasks):
+    """Each tensor that crosses costs a round trip in every exchange."""
     from tfrig_trainer.graphs.ps import ShardOps
+    from tfrig_trainer.graphs.worker import WorkerGraph
 
     _, layout, step = traced(tasks=tasks)
-    shards = ShardOps(layout, False)
-    graph = multi_chunk.MultiChunkGraph(shards, step, sync, 2, "own", has_momentum=momentum).graph
-    in_loop = [op for op in graph.get_operations() if op._control_flow_context]
     edges = {
         (source.name, op.device)
-        for op in in_loop
+        for op in WorkerGraph(ShardOps(layout), step, gpu=False).graph.get_operations()
         for source in [*op.inputs, *op.control_inputs]
-        if source.device != op.device and device(WORKER_JOB) in (source.device, op.device)
+        if source.device != op.device and op.type != "NoOp"
     }
-    assert len(edges) == expected, edges
+    assert len(edges) == 3 * tasks, edges
 
 
 def test_a_stale_change_cannot_push_a_moving_statistic_past_what_the_workers_saw():
@@ -95,7 +89,7 @@ def test_a_stale_change_cannot_push_a_moving_statistic_past_what_the_workers_saw
 
     from tfrig_trainer.graphs.ps import PsGraph, ShardOps
 
-    shards = ShardOps(Layout([np.ones(2, np.float32)], 1, untrained=[0]), on_trainer=True)
+    shards = ShardOps(Layout([np.ones(2, np.float32)], 1, untrained=[0]))
     shards.devices = ["/device:CPU:0"]
     ps = PsGraph(shards)
     with ps.graph.as_default(), tf.compat.v1.Session() as session:
@@ -173,21 +167,34 @@ def test_a_session_that_is_dropped_is_not_closed_on_that_thread(monkeypatch):
 
     closed = []
     monkeypatch.setattr(tf.compat.v1.Session, "close", lambda session: closed.append(type(session)))
-    for kind in (tf.compat.v1.Session, primitives.Session):
-        kind(graph=tf.Graph())
+    tf.compat.v1.Session(graph=tf.Graph())
+    primitives.Session(tf.Graph(), ["127.0.0.1:1"])
     assert closed == [tf.compat.v1.Session]
 
 
-def test_momentum_in_one_op_is_the_same_as_in_several():
+@pytest.mark.parametrize("together", [1, 2])
+def test_a_commit_with_momentum_follows_the_formula(together):
     import tensorflow as tf
 
-    from tfrig_trainer.graphs.ps import add_momentum, with_momentum
+    from tfrig_trainer.graphs.ps import PsGraph, ShardOps
 
-    shard, velocity, total = tf.Variable([1.0, 2.0]), tf.Variable([0.5, -1.0]), tf.constant([0.25, 0.125])
-    update, velocity_change = with_momentum(total, velocity.value(), 0.25, 0.5)
-    expected = (shard + update - total).numpy(), (velocity + velocity_change).numpy()
-    add_momentum(shard.handle, velocity.handle, total, 0.25, 0.5)
-    np.testing.assert_allclose([shard.numpy(), velocity.numpy()], expected)
+    shards = ShardOps(Layout([np.ones(1, np.float32)], 1))
+    shards.devices = ["/device:CPU:0"]
+    ps = PsGraph(shards)
+    commits = np.array([[0, 0.5, 0.2, 0.3], [1, 0.2, 0.4, 0.1]])
+    commit = ps.commit_with_momentum if together > 1 else ps.commit_one_with_momentum
+    changes, weight, velocity = np.float32([2, -3]), 10.0, 0.0
+    with ps.graph.as_default(), tf.compat.v1.Session() as session:
+        session.run(ps.write, {ps.values[0][0]: [weight], ps.values[0][1]: []})
+        for _ in range(2):
+            session.run([shards.changes.put(np.int64(key), [[change]]) for key, change in enumerate(changes)])
+            session.run(ps.allocate_velocity)
+            for rows in np.split(commits, 2 // together):
+                session.run(commit, {ps.commits: rows})
+                total = rows[:, 1] @ changes[rows[:, 0].astype(int)]
+                velocity += total - rows[:, 2].sum() * velocity
+                weight += total + rows[:, 3].sum() * velocity
+        assert np.ravel(session.run([ps.read, ps.read_velocity])) == pytest.approx([weight, velocity])
 
 
 def cudnn_ops(model, cudnn):
@@ -244,15 +251,6 @@ def test_cudnn_is_used_only_if_every_worker_is_known_to_have_it():
     assert all_workers_have_cudnn(servers(gpus=True)) and all_workers_have_cudnn(servers(gpu, gpu))
     for nodes in (servers(), servers(gpu, {}), servers(gpu | {"has_agent": False})):
         assert not all_workers_have_cudnn(nodes)
-
-
-def test_a_trainer_without_gpu_kernels_refuses_servers_that_have_gpus(monkeypatch):
-    from tfrig_trainer.models import gpu_kernels
-
-    monkeypatch.setattr(gpu_kernels.tf.test, "is_built_with_gpu_support", lambda: False)
-    gpu_kernels.check_gpu_kernels(servers({}))
-    with pytest.raises(InputError, match=r"worker-1 has a GPU.*built without CUDA"):
-        gpu_kernels.check_gpu_kernels(servers({}, {"has_gpu": True}))
 
 
 def test_an_own_test_step_is_scored_though_it_updates_no_compiled_metric():

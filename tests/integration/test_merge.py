@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from counting import newest_checkpoint
-from rig import SCRIPTS, multi_chunk_log
+from rig import SCRIPTS
 from tfrig.common.job import TrainSettings
 from tfrig_trainer.graphs.sharding import Layout
 from tfrig_trainer.models.examples import Examples
@@ -170,7 +170,7 @@ def steady_result(rule, steps, rounds, weight=0.0, velocity=0.0):
 
 
 @pytest.mark.parametrize(("mode", "steps"), [("sync", 80), ("sync", 2), ("async", 2)])
-def test_the_outer_momentum_goes_through_every_kind_of_call_and_a_resume(quick_rig, tmp_path, mode, steps):
+def test_the_outer_momentum_goes_through_long_and_short_chunks_and_a_resume(quick_rig, tmp_path, mode, steps):
     x = np.zeros((800, 1), np.float32)
     np.savez(data := tmp_path / "zeros.npz", x_train=x, y_train=x + 0.5, x_test=x[:2], y_test=x[:2] + 0.5)
     settings = {"model": STEADY, "data": data, "mode": mode, "worker_batch_size": 1, "local_steps": steps, "epochs": 1}
@@ -179,64 +179,18 @@ def test_the_outer_momentum_goes_through_every_kind_of_call_and_a_resume(quick_r
         run = quick_rig.cluster(2, ps).train(**({"resume": earlier, "epochs": 2} if earlier else settings))
         result, earlier = run.wait(), run.folder
         assert "Nesterov momentum 0.6" in result.config["merge_changes"][0], result.error
-        assert multi_chunk_log(run.folder) == ["Multi-chunk calls are ready for 2 workers."] * (steps == 2)
         rule = OuterOptimizer(mode == "sync", 800, 1, epochs, steps)
         state = steady_result(rule, steps, range(800 * epochs - 800, 800 * epochs, 2 * steps), *state)
         saved, close = newest_checkpoint(run.folder), 1e-4 if mode == "sync" else 0.02  # async has no fixed order
         assert saved.weights[0] == pytest.approx([state[0]] * 3, rel=close)
-        if (steps, epochs) == (80, 2):  # the cool-down ends without momentum, and a call for each chunk then frees it
+        if (steps, epochs) == (80, 2):  # the cool-down ends without momentum, which frees the velocity
             assert saved.velocity == []
         elif mode == "sync":
             assert saved.velocity[0] == pytest.approx([state[1]] * 3, rel=10 * close)
         else:
             # The last few updates make the velocity, and timing sets their sizes and their order. In any order it has
-            # cooled down from its peak of 2.5 updates to less than one. The next test has the exact value.
+            # cooled down from its peak of 2.5 updates to less than one.
             assert all(0 < velocity < steps for velocity in saved.velocity[0])
-
-
-def test_an_async_multi_chunk_call_carries_the_velocity_exactly():
-    """With one worker, the updates land in order."""
-    import runpy
-
-    import tensorflow as tf
-
-    from tfrig_trainer.graphs.local_steps import trace_step
-    from tfrig_trainer.graphs.multi_chunk import MultiChunkGraph
-    from tfrig_trainer.graphs.primitives import WORKER_JOB, assign, device
-    from tfrig_trainer.graphs.ps import PsGraph, ShardOps
-    from tfrig_trainer.graphs.worker import WorkerGraph, encode_request
-    from tfrig_trainer.models.recipe import Recipe
-
-    model, x = runpy.run_path(str(STEADY))["build_model"](), np.zeros((2, 1), np.float32)
-    layout = Layout(model.get_weights(), 1)
-    step = trace_step(Recipe(model, 1, 1.0, False, Examples(x, x, 1), None), layout, 1, outer=RULE)
-    shards = ShardOps(layout, on_trainer=True)
-    shards.devices = [device(WORKER_JOB)]
-    ps, worker = PsGraph(shards), WorkerGraph(shards, step, gpu=False)
-    call = MultiChunkGraph(shards, step, sync=False, workers=1, name="call", has_momentum=True)
-    target = tf.distribute.Server({WORKER_JOB: ["127.0.0.1:0"]}).target
-
-    def run(graph, fetches, feeds=None):
-        with tf.compat.v1.Session(target, graph) as session:
-            return session.run(fetches, feeds)
-
-    values = [*(array for _, array in step.data), *(variable.numpy() for variable in step.state)]
-    with worker.graph.as_default():
-        run(worker.graph, assign([*worker.replica.data, *worker.replica.state], values))
-    weight, velocity = 10.0, 3.0
-    run(ps.graph, ps.write, dict(zip(ps.values[0], ([weight] * 3, [velocity] * 3), strict=True)))
-    rows = np.array(
-        [Scaling(outer_rate=rate, outer_momentum=m).coefficients(0.5) for rate, m in ((1, 0.6), (0.4, 0.2))]
-    )
-    request = encode_request(np.arange(2, dtype=np.int32))
-    feeds = {call.requests: np.tile(request, 2), call.bounds: np.arange(3) * len(request), call.key: 7}
-    run(call.graph, call.stage, feeds | {call.shares: rows[:, 0], call.momentum: rows[:, 1:]})
-    run(ps.graph, ps.replace_with_momentum, {ps.key: 7})
-
-    for share, decay, momentum in rows:
-        velocity += 2 * share - decay * velocity
-        weight += 2 * share + momentum * velocity
-    assert np.ravel(run(ps.graph, [ps.read, ps.read_velocity])) == pytest.approx([weight] * 3 + [velocity] * 3)
 
 
 def test_a_model_that_only_the_momentum_makes_diverge_is_trained_all_the_same(quick_rig, tmp_path):

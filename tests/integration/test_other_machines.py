@@ -11,7 +11,7 @@ import grpc
 import pytest
 
 from hosts import Hosts, can_make_hosts
-from rig import ENDLESS, REPOSITORY, SCRIPTS, Rig, eventually, multi_chunk_log
+from rig import ENDLESS, REPOSITORY, SCRIPTS, Rig, eventually
 from tfrig.common.cluster_spec import parse_spec
 from tfrig.common.errors import TfrigError
 from tfrig.common.protocol import files_root
@@ -165,7 +165,6 @@ def test_plain_servers_train_two_different_models_in_a_row(trainer, hosts, small
         workers = [node for node in result["nodes"] if node["role"] == "worker"]
         assert result["test_accuracy"] > 0.8 and result["findings"] == []
         assert [(bool(n["examples"]), n["cpu_seconds"], n["cpus"]) for n in workers] == [(True, None, None)] * 2
-    assert multi_chunk_log(trainer.runs / "latest") == ["Multi-chunk calls are ready for 2 workers."]
 
     said = refusal(hosts, spec | {"worker": spec["worker"][::-1]})
     assert f"worker 0 at {spec['worker'][1]} disagrees about the spec: it was started as worker 1" in said

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from counting import COUNTING, assert_exact, finish
-from rig import ENDLESS, SCRIPTS, await_event, await_multi_chunk, await_work, events
+from rig import ENDLESS, SCRIPTS, await_event, await_work, events
 from tfrig.common import checkpoint
 
 RUNS = 20
@@ -101,7 +101,6 @@ def test_faults_that_overlap_in_short_chunks_leave_exact_counts(docker_rig, numb
     cluster = docker_rig.cluster(workers=2, ps=2)
     with cluster.train(model=COUNTING, data=numbered, mode=mode, local_steps=local_steps, epochs=ENDLESS) as run:
         workers, ps_tasks = run.wait_until_busy(), sorted(docker_rig.node_names("ps"))
-        await_multi_chunk(run, 2)
         # A shrink removes the second worker, so a fault beside it falls on the first, and leaves none.
         victims, lost_ps, cleared = iter(workers), iter(chance.sample(ps_tasks, 2)), []
         for fault in chance.sample(PAIRS[seed], 2):

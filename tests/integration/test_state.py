@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from counting import COUNTING, assert_exact, newest_checkpoint
-from rig import CPUS, ENDLESS, RELEASED, SCRIPTS, await_event, await_work, events, multi_chunk_log
+from rig import CPUS, ENDLESS, RELEASED, SCRIPTS, await_event, await_work, events
 from tfrig.common.errors import TfrigError
 
 
@@ -15,16 +15,6 @@ def steps_by_optimizer(folder):
 def trainer_log(folder):
     (log,) = (folder / "logs").glob("*trainer*")
     return log.read_text()
-
-
-def test_a_dropped_multi_chunk_call_leaves_no_trace_in_the_optimizers_or_on_the_ps(quick_rig, numbered):
-    settings = {"data": numbered, "mode": "sync", "local_steps": 1, "worker_batch_size": 50, "epochs": 3}
-    run = quick_rig.cluster().train(model=SCRIPTS / "lost_answers.py", **settings)
-    assert (run.wait().status, run.wait().events) == ("finished", [])
-    assert multi_chunk_log(run.folder)[-1].startswith("Multi-chunk calls failed")
-    assert_exact(run.folder)
-    assert steps_by_optimizer(run.folder) == [30, 30]
-    assert "changes left: 0" in trainer_log(run.folder)
 
 
 def test_a_failed_calls_chunk_is_trained_again_and_its_change_leaves_the_ps(quick_rig, numbered):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from counting import newest_checkpoint
-from rig import ENDLESS, REPOSITORY, SCRIPTS, eventually, multi_chunk_log
+from rig import ENDLESS, REPOSITORY, SCRIPTS, eventually
 from tfrig_trainer.training.ledger import permutation
 
 #: The least test accuracy with default settings. The sample has a fifteenth of the digits to learn from.
@@ -68,7 +68,6 @@ def test_sync_with_one_local_step_matches_one_process_on_the_same_batches(quick_
         data=small_data, mode="sync", local_steps=1, epochs=epochs, learning_rate=rate, seed=seed, worker_batch_size=32
     )
     assert run.wait().status == "finished"
-    assert multi_chunk_log(run.folder) == ["Multi-chunk calls are ready for 2 workers."]
 
     with np.load(small_data) as data:
         x, y = data["x_train"] / np.float32(255), data["y_train"]
@@ -88,16 +87,15 @@ def test_sync_with_one_local_step_matches_one_process_on_the_same_batches(quick_
 
 
 @pytest.mark.parametrize("mode", ["async", pytest.param("sync", marks=pytest.mark.long)])
-def test_multi_chunk_calls_train_batch_norm_dropout_and_adam_with_no_ps(quick_rig, small_data, mode):
+def test_batch_norm_dropout_and_adam_train_with_no_ps(quick_rig, small_data, mode):
     run = quick_rig.cluster(ps=0).train(
         model=REPOSITORY / "examples/model.py", data=small_data, mode=mode, local_steps=2
     )
     assert run.wait().test_accuracy > 0.83
-    assert multi_chunk_log(run.folder) == ["Multi-chunk calls are ready for 2 workers."]
 
 
 @pytest.mark.long
-def test_in_sync_multi_chunk_calls_workers_take_turns_at_rounds_too_small_for_all(quick_rig, small_data):
+def test_in_sync_workers_take_turns_at_rounds_too_small_for_all(quick_rig, small_data):
     run = quick_rig.cluster().train(data=small_data, mode="sync", local_steps=1, worker_batch_size=2000, epochs=4)
     assert [node.examples for node in run.wait().nodes if node.role == "worker"] == [2002, 2002]
 

@@ -23,22 +23,21 @@ from tfrig_trainer.nodes.node_client import Cause, NodeLoss
 from tfrig_trainer.training.checkpoints import Checkpoints
 from tfrig_trainer.training.epoch_ends import EpochEnds, Verdict
 from tfrig_trainer.training.ledger import Chunk, Ledger
-from tfrig_trainer.training.loop import share_out, train_with_recovery
+from tfrig_trainer.training.loop import assign_round, share_of, train_with_recovery
 from tfrig_trainer.training.loss_monitor import LossMonitor
-from tfrig_trainer.training.outer_optimizer import OuterOptimizer, Scaling
+from tfrig_trainer.training.outer_optimizer import OuterOptimizer
 
 EXAMPLES, EPOCHS, BATCH = 103, 8, 5
 FAULTS = ["kill", "kill", "fail", "hang", "repin", "grow", "kill ps", "stop"]
 faults = st.dictionaries(st.integers(0, 400), st.tuples(st.sampled_from(FAULTS), st.integers(0, 3)), max_size=6)
 modes = st.sampled_from(["sync", "async"])
-ways = st.sampled_from(["single", "multi-chunk", "stream"])
 seeded = settings(derandomize=True, deadline=None, max_examples=30)
 
 
 class Run:
-    def __init__(self, mode="sync", workers=2, faults=(), multi_chunk=False, seed=0, start=None, local_steps=1):
+    def __init__(self, mode="sync", workers=2, faults=(), seed=0, start=None, local_steps=1):
         self.recorder = SimulatedRecorder(RunFolder(Path("/nonexistent")), Result(id="a", runtime="none"), Quiet())
-        self.world = World(self.recorder, workers, faults, multi_chunk, seed)
+        self.world = World(self.recorder, workers, faults, seed)
         settings = TrainSettings(mode=mode, epochs=EPOCHS, worker_batch_size=BATCH, local_steps=local_steps)
         self.outer = OuterOptimizer(mode == "sync", EXAMPLES, BATCH, EPOCHS, local_steps)
         fields = {"data_sha256": "", "examples": 0, "weight_count": 1, "optimizer_counts": []}
@@ -98,17 +97,16 @@ def assert_exact(saved):
 
 
 @settings(seeded, max_examples=180)
-@given(modes, st.integers(1, 4), faults, ways, st.sampled_from([1, 3, None]), st.integers(0, 99))
-def test_every_example_counts_once_in_every_checkpoint_whatever_happens(mode, workers, faults, way, steps, seed):
-    multi = way == "multi-chunk"
-    run = Run(mode, workers, faults, multi, seed, local_steps=steps)
-    run.world.streams = way == "stream"
+@given(modes, st.integers(1, 4), faults, st.booleans(), st.sampled_from([1, 3, None]), st.integers(0, 99))
+def test_every_example_counts_once_in_every_checkpoint_whatever_happens(mode, workers, faults, streams, steps, seed):
+    run = Run(mode, workers, faults, seed, local_steps=steps)
+    run.world.streams = streams
     try:
         run.train()
     except Interrupted:
         for saved in run.saved:
             assert_exact(saved)
-        run = Run(mode, workers % 3 + 1, (), multi, start=run.saved[-1], local_steps=steps).train()
+        run = Run(mode, workers % 3 + 1, (), start=run.saved[-1], local_steps=steps).train()
     for saved in run.saved:
         assert_exact(saved)
     assert run.saved[-1].weights[0].all()
@@ -118,9 +116,9 @@ def test_every_example_counts_once_in_every_checkpoint_whatever_happens(mode, wo
 
 
 @settings(seeded, max_examples=60)
-@given(modes, faults, st.booleans(), st.booleans(), st.sampled_from([0.01, 5]), st.integers(2, EPOCHS + 1))
-def test_each_epoch_is_reviewed_once_with_its_weights_whatever_happens(mode, faults, multi, holds, seconds, last):
-    run, reviewed = Run(mode, 3, {call: f for call, f in faults.items() if f[0] != "stop"}, multi), []
+@given(modes, faults, st.booleans(), st.sampled_from([0.01, 5]), st.integers(2, EPOCHS + 1))
+def test_each_epoch_is_reviewed_once_with_its_weights_whatever_happens(mode, faults, holds, seconds, last):
+    run, reviewed = Run(mode, 3, {call: f for call, f in faults.items() if f[0] != "stop"}), []
 
     def review(end):
         epoch, _, weights, _, logs, _ = end
@@ -140,15 +138,15 @@ def test_each_epoch_is_reviewed_once_with_its_weights_whatever_happens(mode, fau
 def test_a_sync_round_is_committed_whole_with_shares_by_examples(workers, faults):
     for exchange in Run("sync", workers, faults).train().world.exchanges:
         for attempts in exchange.commits:
-            chunks, shares, *_ = zip(*(attempt.requests[0] for attempt in attempts), strict=True)
+            chunks, shares, *_ = zip(*(attempt.request for attempt in attempts), strict=True)
             assert [chunk.start for chunk in chunks[1:]] == [chunk.stop for chunk in chunks[:-1]]
             assert shares == pytest.approx([c.examples / (chunks[-1].stop - chunks[0].start) for c in chunks])
 
 
 @seeded
-@given(modes, st.booleans(), st.dictionaries(st.integers(0, 90), st.sampled_from(["kill", "kill ps"]), max_size=3))
-def test_each_lost_worker_is_one_event_whenever_it_is_lost(mode, multi_chunk, faults):
-    run = Run(mode, 3, {call: (kind, call) for call, kind in faults.items()}, multi_chunk).train()
+@given(modes, st.dictionaries(st.integers(0, 90), st.sampled_from(["kill", "kill ps"]), max_size=3))
+def test_each_lost_worker_is_one_event_whenever_it_is_lost(mode, faults):
+    run = Run(mode, 3, {call: (kind, call) for call, kind in faults.items()}).train()
     lost = Counter(node.address.name for node in run.world.clients if node.lost and node.address.role == "worker")
     assert Counter(node for kind, node in run.events() if kind == "worker-lost") == lost
 
@@ -161,9 +159,9 @@ def test_a_node_that_is_lost_between_its_answer_and_the_first_step_is_reported(r
 
 
 @seeded
-@given(modes, st.booleans(), st.integers(60, 120))
-def test_a_repinned_worker_keeps_its_optimizer(mode, multi_chunk, call):
-    run = Run(mode, 2, {call: ("repin", 1)}, multi_chunk).train()
+@given(modes, st.integers(60, 120))
+def test_a_repinned_worker_keeps_its_optimizer(mode, call):
+    run = Run(mode, 2, {call: ("repin", 1)}).train()
     ((before, after),) = run.world.exchanges[0].handovers
     assert before == after and run.events() == [("worker-joined", "worker-2")]
 
@@ -212,7 +210,7 @@ def test_a_late_nan_leaves_the_last_good_checkpoint(mode, where):
         if len(run.saved) > 3 and where == "weights":
             exchange.counts[0, 0] = np.inf
         elif len(run.saved) > 3:
-            call.add_done_callback(lambda _: call.result().append(call.result().pop()._replace(loss_sum=np.nan)))
+            run.world.loss = lambda request: np.nan
         return call
 
     with patch.object(SimulatedExchange, "submit", spoil), pytest.raises(TfrigError, match="NaN or infinite"):
@@ -237,17 +235,15 @@ def test_checkpoints_become_rarer_only_when_saving_is_slow_three_times_in_a_row(
 
 
 @pytest.mark.parametrize(("workers", "chunks"), [(2, 1), (3, 1), (3, 2), (8, 4)])
-@pytest.mark.parametrize("in_order", [False, True])
-def test_every_worker_gets_turns_at_rounds_too_small_for_all(workers, chunks, in_order):
-    rounds = [
-        share_out([Chunk(e, i, i + 1) for i in range(chunks)], workers, True, 0, in_order) for e in range(workers)
-    ]
-    assert all(sum(request.share for request in requests) == 1 for requests in rounds)
-    assert all(any(request.chunk.examples for request in own) for own in zip(*rounds, strict=True))
+@pytest.mark.parametrize("wraps", [False, True])
+def test_every_worker_gets_turns_at_rounds_too_small_for_all(workers, chunks, wraps):
+    rounds = [assign_round([Chunk(e, i, i + 1) for i in range(chunks)], range(workers), wraps) for e in range(workers)]
+    assert all(len(assigned) == chunks for assigned in rounds)
+    assert {worker for assigned in rounds for worker in assigned} == set(range(workers))
 
 
 def test_in_async_a_change_counts_by_the_number_of_workers():
-    assert share_out([Chunk(0, 0, 7)], 4, False, 0.5, False) == [(Chunk(0, 0, 7), 0.25, 0.5, Scaling())]
+    assert share_of(Chunk(0, 0, 7), round_examples=7, workers=4, sync=False) == 0.25
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
@@ -268,9 +264,9 @@ def rising_under_high_momentum(request):
 
 
 @seeded
-@given(modes, faults.map(lambda faults: {call: f for call, f in faults.items() if f[0] == "kill ps"}), st.booleans())
-def test_a_run_whose_loss_rises_goes_back_and_on_with_less_momentum_and_exact_counts(mode, faults, multi_chunk):
-    run = Run(mode, 4, dict(list(faults.items())[:3]), multi_chunk and mode == "sync")
+@given(modes, faults.map(lambda faults: {call: f for call, f in faults.items() if f[0] == "kill ps"}))
+def test_a_run_whose_loss_rises_goes_back_and_on_with_less_momentum_and_exact_counts(mode, faults):
+    run = Run(mode, 4, dict(list(faults.items())[:3]))
     run.world.loss = rising_under_high_momentum
     with patch("tfrig_trainer.training.loss_monitor.MIN_WINDOW_EXAMPLES", 1):
         last = run.train().saved[-1]
@@ -282,16 +278,16 @@ def test_a_run_whose_loss_rises_goes_back_and_on_with_less_momentum_and_exact_co
 
 
 def test_in_sync_the_place_of_a_back_off_does_not_depend_on_timing():
-    def momentum_by_chunk(seed, multi_chunk):
-        run = Run("sync", 4, multi_chunk=multi_chunk, seed=seed)
+    def momentum_by_chunk(seed):
+        run = Run("sync", 4, seed=seed)
         run.world.loss = rising_under_high_momentum
         with patch("tfrig_trainer.training.loss_monitor.MIN_WINDOW_EXAMPLES", 1):
             run.train()
         attempts = [attempt for exchange in run.world.exchanges for commit in exchange.commits for attempt in commit]
-        requests = [request for attempt in attempts for request in attempt.requests if request.chunk.examples]
+        requests = [attempt.request for attempt in attempts]
         return {request.chunk: request.scaling.outer_momentum for request in requests}  # the last try of each
 
-    first, *others = (momentum_by_chunk(seed, multi_chunk) for seed in range(3) for multi_chunk in (False, True))
+    first, *others = map(momentum_by_chunk, range(6))
     assert all(other == first for other in others)
 
 

@@ -101,14 +101,14 @@ class Recorder:
         """Remember how a node's process was started, for `tfrig shell`. This is never saved, as it may hold secrets."""
         self._environments[name] = NodeEnvironment(folder=folder, variables=variables)
 
-    def add_work(
-        self, name: str, examples: int, chunks: int, compute: float, exchange: float, waiting: float, for_input: float
+    def add_chunk(
+        self, name: str, examples: int, compute: float, exchange: float, waiting: float, for_input: float
     ) -> None:
-        """Add to a worker's totals. The last four arguments are seconds."""
+        """Add a chunk to a worker's totals. The last four arguments are seconds."""
         with self._lock:
             totals = self.timeline.worker_times.setdefault(name, WorkerTime())
             totals.examples += examples
-            totals.chunks += chunks
+            totals.chunks += 1
             totals.compute_seconds += compute
             totals.exchange_seconds += exchange
             totals.waiting_seconds += waiting

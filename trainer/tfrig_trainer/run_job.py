@@ -10,7 +10,6 @@ from pathlib import Path
 from tfrig.common import debug_log
 from tfrig.common.errors import TfrigError
 from tfrig.common.job import Training
-from tfrig.common.protocol import ONEDNN
 from tfrig.common.run_folder import RunFolder
 from tfrig.common.service_api import Start
 from tfrig.common.stacks import Position, Snapshot
@@ -28,8 +27,6 @@ def train(training: Training, directory: NodeDirectory, recorder: Recorder, chan
     channel.answerers["stacks"] = lambda: _training_positions(directory, recorder)
     servers = ServerPool(directory.nodes.gpus, training.model_file is None, gathered["ps"] + gathered["worker"])
     os.environ.update(thread_environment(directory.own_sampler.allowed_cpus()), CUDA_VISIBLE_DEVICES="-1")
-    if directory.has_plain_servers:
-        os.environ[ONEDNN] = "0"  # or the graphs would be rewritten with ops that someone else's servers may lack
     # Unless the service has done so, TensorFlow is imported only now, while the nodes start their servers.
     gc.disable()
     from tfrig_trainer.training_run import TrainingRun

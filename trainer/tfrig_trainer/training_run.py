@@ -11,19 +11,21 @@ import tensorflow as tf
 from tfrig.common import checkpoint
 from tfrig.common.checkpoint import Checkpoint, Header, LossHistory, Position
 from tfrig.common.errors import InputError, TfrigError
-from tfrig.common.job import Training
+from tfrig.common.job import Address, Training
 from tfrig.common.network_link import parse_link
+from tfrig.common.protocol import Launch, endpoint
 from tfrig.common.result import Role
+from tfrig_ps.server import start_server
 from tfrig_trainer.channel import Channel
 from tfrig_trainer.graphs.cluster_exchange import ClusterExchange
 from tfrig_trainer.graphs.local_steps import trace_step
-from tfrig_trainer.graphs.primitives import Master
+from tfrig_trainer.graphs.ps import ShardOps
 from tfrig_trainer.graphs.sharding import Layout
 from tfrig_trainer.models.callbacks import EpochReviewer
 from tfrig_trainer.models.dataset_stream import Stream
 from tfrig_trainer.models.embeddings import find_tables
 from tfrig_trainer.models.evaluation import Scorer, apply_constraints, class_names, evaluate_and_save
-from tfrig_trainer.models.gpu_kernels import all_workers_have_cudnn, check_gpu_kernels
+from tfrig_trainer.models.gpu_kernels import all_workers_have_cudnn
 from tfrig_trainer.models.inner_optimizer import adopt_workers_state, choose_outer_optimizer
 from tfrig_trainer.models.model_errors import showing_model_errors
 from tfrig_trainer.models.model_file import make_recipe
@@ -51,7 +53,6 @@ class TrainingRun:
         self._directory = directory
         self._servers = servers
         self._recorder = recorder
-        check_gpu_kernels(directory.nodes)
         keras.utils.set_random_seed(training.settings.seed)
         with showing_model_errors(training):
             recipe = make_recipe(training, recorder)
@@ -80,7 +81,7 @@ class TrainingRun:
         if names != ["loss"]:
             curve = f"the loss curve shows {' + '.join(names)}" if names else "the run has no loss curve"
             recorder.say(f'train_step returns no "loss", so {curve}.')
-        self._master = Master(directory.own_host(), directory.own_port())
+        self._own_server = None if directory.nodes.ps else self._start_own_server()
 
     def run(self, gathered: Mapping[Role, list[NodeClient]], channel: Channel) -> None:
         """Train, evaluate and save. ``gathered`` are the nodes that answered at the start."""
@@ -103,14 +104,28 @@ class TrainingRun:
                 evaluate_and_save(recipe, self._scorer, self._saver, recorder, channel.check_stop)
         except TfrigError as error:
             if self._directory.nodes.spec and recorder.result.setup_seconds is None and error.exit_status == 1:
-                raise TfrigError(
-                    f"{error}\nThe servers must reach each other, and this trainer at {self._master.endpoint}. "
-                    "To choose that address, add it to the spec as the job chief."
-                ) from error
+                raise TfrigError(f"{error}\n{self._advice_on_reach()}") from error
             raise
         finally:
             recorder.end_training()
             self._write_tensorboard()
+
+    def _start_own_server(self) -> Address:
+        """Start a server in the trainer, which holds the weights of a run with no ps. Return its address."""
+        directory = self._directory
+        host = directory.own_host()
+        port = directory.own_port()
+        self._server = start_server(Launch(cluster={"trainer": {0: endpoint(host, port)}}, job="trainer"), port)
+        return Address(name=directory.nodes.trainer_name, role="trainer", host=host, port=port)
+
+    def _advice_on_reach(self) -> str:
+        if not self._own_server:
+            return "The servers must be able to reach each other at the addresses in the spec."
+        address = endpoint(self._own_server.host, self._own_server.port)
+        return (
+            f"With no ps, the workers must be able to reach this trainer at {address}. "
+            "To choose that address, add it to the spec as the job chief."
+        )
 
     def _write_tensorboard(self) -> None:
         recorder = self._recorder
@@ -160,15 +175,16 @@ class TrainingRun:
         """Record where the weights live, and return an exchange on these ps tasks."""
         recorder = self._recorder
         placement = self._step.layout.placement()
-        holders = [node.address for node in ps or [self._directory.own]]
+        holders = [self._own_server] if self._own_server else [node.address for node in ps]
         recorder.timeline.weights = {
             weight.path: {holder.name: size for holder, size in zip(holders, sizes, strict=True) if size}
             for weight, sizes in zip(self._recipe.model.weights, placement, strict=True)
         }
         for task, holder in enumerate(holders):
             recorder.node(holder.name, holder.role).variable_bytes = sum(sizes[task] for sizes in placement)
+        shards = ShardOps(self._step.layout, self._outer.may_have_momentum)
         return ClusterExchange(
-            self._settings, self._outer, self._step, self._master, self._directory, self._servers, recorder, ps
+            self._settings.seed, self._step, shards, self._directory, self._servers, recorder, ps, holders
         )
 
     def _first_checkpoint(self) -> Checkpoint:

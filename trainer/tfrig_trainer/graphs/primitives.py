@@ -1,19 +1,15 @@
 """The TensorFlow 1 building blocks of the other modules here: devices, raw variable ops, staging areas and sessions."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-
-from tfrig.common.protocol import Launch, endpoint
-from tfrig_ps.server import start_server
-from tfrig_trainer.nodes.node_client import NodeClient
+from numpy.typing import NDArray
 
 log = logging.getLogger(__name__)
 
 # Job names that no user's cluster has: a server takes on a client's cluster only under a name new to it.
-TRAINER_JOB = "tfrig_trainer"
 PS_JOB = "tfrig_ps"
 WORKER_JOB = "tfrig_worker"
 
@@ -21,8 +17,13 @@ ops = tf.raw_ops
 placeholder = tf.compat.v1.placeholder
 
 
-def device(job: str, task: int = 0, kind: str = "CPU") -> str:
-    return f"/job:{job}/task:{task}/device:{kind}:0"
+def ps_device(task: int) -> str:
+    return f"/job:{PS_JOB}/task:{task}/device:CPU:0"
+
+
+def worker_device(kind: str = "CPU") -> str:
+    """Return a device of a session's only worker. It names no task, so that one graph serves every worker."""
+    return f"/job:{WORKER_JOB}/device:{kind}:0"
 
 
 def on_each(devices: Sequence[str], build: Callable[[int], Any]) -> list[Any]:
@@ -74,7 +75,41 @@ class Staging:
 
 
 class Session(tf.compat.v1.Session):
-    """A session that is closed only by ``end``, since closing one that has a lost node can block for minutes."""
+    """A session over the ps tasks and at most one worker, which is what lets workers come and go.
+
+    Its master is that worker, or else the first ps. Feeds and fetches then travel with the call itself, which saves
+    more than half of the messages that a master in the trainer would send. A call to a master that is lost never
+    returns, and neither does closing the session. So only ``end`` closes it, on a thread that can be abandoned.
+    """
+
+    def __init__(self, graph: Any, ps: Sequence[str], worker: tuple[int, str] | None = None) -> None:
+        """Open the session. ``ps`` are addresses, and ``worker`` is a task index with an address.
+
+        No two workers may have the same index: a server closes a master's sessions when another takes its name.
+        """
+        jobs = {PS_JOB: dict(enumerate(ps))}
+        master = ps[0]
+        if worker:
+            task, master = worker
+            jobs[WORKER_JOB] = {task: master}
+        config = tf.compat.v1.ConfigProto(cluster_def=tf.train.ClusterSpec(jobs).as_cluster_def())
+        # Soft placement moves only the ops that have no GPU kernel. WorkerConnection checks that the GPU is there.
+        config.allow_soft_placement = True
+        config.experimental.share_session_state_in_clusterspec_propagation = True
+        # Grappler delays the first call of each kind, and does nothing for the few ops on a ps.
+        config.graph_options.rewrite_options.disable_meta_optimizer = worker is None
+        super().__init__(f"grpc://{master}", graph, config)
+
+    def run_directly(
+        self, targets: Sequence[Any], feeds: Mapping[Any, NDArray[Any]], fetches: Sequence[Any] = ()
+    ) -> list[Any]:
+        """Do what ``run`` does, without its checks and conversions, which cost more than the call itself.
+
+        The session must have run before, and each feed must have its placeholder's dtype.
+        """
+        inputs = {tensor._as_tf_output(): value for tensor, value in feeds.items()}
+        outputs = [tensor._as_tf_output() for tensor in fetches]
+        return list(self._call_tf_sessionrun(None, inputs, outputs, [op._c_op for op in targets], None))
 
     def end(self, clear: Any = None) -> None:
         """Run ``clear``, and close. That also cancels a call which is still going on."""
@@ -92,34 +127,3 @@ class Session(tf.compat.v1.Session):
         # https://github.com/tensorflow/tensorflow/blob/master/tensorflow/python/client/session.py
         if self._closed:
             super().__del__()
-
-
-class Master:
-    """The trainer's own server, which coordinates every session.
-
-    Each worker has a session of its own, over a cluster of the trainer, the ps tasks and that worker alone. That
-    is what lets workers come and go. All sessions have the trainer as their master: two masters would evict each
-    other, and with a ps as master its death would show only as a timeout.
-    """
-
-    def __init__(self, host: str, port: int) -> None:
-        self.endpoint = endpoint(host, port)
-        self._server = start_server(Launch(cluster={"master": {0: self.endpoint}}, job="master"), port)
-
-    def session(
-        self, graph: Any, ps: Sequence[NodeClient], workers: Sequence[NodeClient] = (), optimize: bool = True
-    ) -> Session:
-        """Open a session over a cluster of the trainer and these nodes.
-
-        ``optimize`` runs Grappler, which delays the first call of each kind and does nothing for graphs of a few ops.
-        """
-        jobs = {TRAINER_JOB: [self.endpoint]}
-        for job, nodes in ((PS_JOB, ps), (WORKER_JOB, workers)):
-            if nodes:
-                jobs[job] = [endpoint(node.address.host, node.address.port) for node in nodes]
-        config = tf.compat.v1.ConfigProto(cluster_def=tf.train.ClusterSpec(jobs).as_cluster_def())
-        # Soft placement moves only the ops that have no GPU kernel. WorkerConnection checks that the GPU is there.
-        config.allow_soft_placement = True
-        config.experimental.share_session_state_in_clusterspec_propagation = True
-        config.graph_options.rewrite_options.disable_meta_optimizer = not optimize
-        return Session(f"grpc://{self.endpoint}", graph, config)

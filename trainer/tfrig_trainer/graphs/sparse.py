@@ -184,7 +184,8 @@ class TableStore:
         calls = []
         for index, (key, rate) in enumerate(zip(keys, rates, strict=True)):
             for_history = (decay, momentum) if index == 0 else (0, 0)  # the untouched rows move once in a round
-            calls.append((self._commit, {self._commit_inputs: [key, rate, *for_history, momentum, self._commits]}))
+            inputs = np.array([key, rate, *for_history, momentum, self._commits], np.float64)
+            calls.append((self._commit, {self._commit_inputs: inputs}))
         return calls
 
     def _commit_on(self, task: int) -> Any:
@@ -246,7 +247,7 @@ class TableStore:
         """Fetch each of these tables from all tasks, and interleave its rows."""
         joined = []
         for number in numbers:
-            parts = self._run([of_task[number] for of_task in fetches], {})
+            parts = [self._run(of_task[number], {}) for of_task in fetches]
             if len(parts) == 1:
                 joined.append(parts[0])
                 continue

@@ -1,7 +1,6 @@
 """The graph that runs on a worker, which pulls, trains and stages, and the trainer's connection to that worker."""
 
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -18,14 +17,13 @@ from tfrig_trainer.graphs.local_steps import SCALING_SIZE, Step, encode_scaling
 from tfrig_trainer.graphs.primitives import (
     WORKER_JOB,
     Session,
-    Staging,
     assign,
     destroy,
-    device,
     on_each,
     ops,
     placeholder,
     read,
+    worker_device,
 )
 from tfrig_trainer.graphs.ps import ShardOps, Shards
 from tfrig_trainer.models.dataset_stream import CALLS_PYTHON, Stream, calls_python
@@ -63,12 +61,9 @@ def encode_request(
 
 
 class Replica:
-    """The traced model on one worker: a variable there for each of the model's, and the call that trains on a chunk.
+    """The traced model on a worker: a variable there for each of the model's, and the call that trains on a chunk."""
 
-    Replicas on one worker share the data. They share their other variables if ``name`` agrees.
-    """
-
-    def __init__(self, shards: ShardOps, step: Step, cpu: str, compute: str, name: str = "local") -> None:
+    def __init__(self, shards: ShardOps, step: Step, cpu: str, compute: str) -> None:
         self._shards = shards
         self._step = step
         self._cpu = cpu
@@ -78,14 +73,12 @@ class Replica:
         data = [variable for variable, _ in step.data]
         for i, variable in enumerate([*data, *step.weights, *step.state]):
             is_data = i < len(data)
-            prefix = "local" if is_data else name
             # The data stays in main memory, and TensorFlow keeps int32 and strings off GPUs.
             with tf.device(cpu if is_data or variable.dtype in (tf.int32, tf.string) else compute):
-                self._handles[id(variable.handle)] = shards.variable(f"{prefix}_{i}", variable.dtype, variable.shape)
+                self._handles[id(variable.handle)] = shards.variable(f"local_{i}", variable.dtype, variable.shape)
         self.data = [self._on_worker(variable.handle) for variable in data]
         self.weights = [self._on_worker(variable.handle) for variable in step.weights]
         self.state = [self._on_worker(variable.handle) for variable in step.state]
-        self.staged_state = Staging(shards.container, "state", step.state)
         with tf.device(cpu):
             self.iterator = None
             if isinstance(step.train, Stream):
@@ -159,15 +152,12 @@ def _call(function: Any, arguments: list[Any], name: str) -> list[Any]:
 
 
 class WorkerGraph:
-    """A graph that pulls, trains and stages.
-
-    Each worker is task 0 of a cluster of its own, so one graph serves them all.
-    """
+    """A graph that pulls, trains and stages. One serves all workers of the same kind."""
 
     def __init__(self, shards: ShardOps, step: Step, gpu: bool) -> None:
         self.graph = tf.Graph()
-        cpu = device(WORKER_JOB)
-        compute = device(WORKER_JOB, kind="GPU") if gpu else cpu
+        cpu = worker_device()
+        compute = worker_device("GPU") if gpu else cpu
         with self.graph.as_default(), tf.device(cpu):
             self.replica = Replica(shards, step, cpu, compute)
             self.request = placeholder(tf.int32, [None])
@@ -228,7 +218,7 @@ class ConnectionGraph(WorkerGraph):
         self.step = step
         self.gpu = gpu
         replica = self.replica
-        with self.graph.as_default(), tf.device(device(WORKER_JOB)):
+        with self.graph.as_default(), tf.device(worker_device()):
             self.state = [
                 _StateVariable(handle, step.state[i], step.row_slots.get(i)) for i, handle in enumerate(replica.state)
             ]
@@ -238,9 +228,6 @@ class ConnectionGraph(WorkerGraph):
                 ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
                 for handle, (keys, values) in zip(replica.lookups, self.lookups, strict=True)
             ]
-            # What a multi-chunk call staged under the key becomes the state. Any other is a dropped call's.
-            with tf.control_dependencies([assign(replica.state, replica.staged_state.take(self.key))]):
-                self.adopt_state = replica.staged_state.clear()
             present = on_each(shards.devices, lambda task: ops.VarIsInitializedOp(resource=shards.handles(task)[0]))
             self.reaches_weights = tf.reduce_all(present)
 
@@ -255,7 +242,7 @@ class ConnectionGraph(WorkerGraph):
                 batches = tf.data.experimental.to_variant(step.train.batched(whole, step.batch_size))
                 self.open_stream = ops.MakeIterator(dataset=batches, iterator=replica.iterator)
                 held += [replica.iterator, pipeline]
-            self.clear = tf.group(replica.staged_state.clear(), destroy(held))
+            self.clear = tf.group(destroy(held))
             # The size is fed, since a constant one would be folded into a tensor as large as the data.
             self.row_count = placeholder(tf.int32, [])
             self.row_indexes = placeholder(tf.int32, [None])
@@ -278,7 +265,6 @@ class WorkerConnection:
         self.gpu_slot = gpu_slot
         self._name = name
         self.session: Session
-        self.last_call_seconds = 0.0
         self._thread = CallThread()
         self._cursor: tuple[int, int] | None = None  # the epoch and the example that the worker's stream gives next
 
@@ -309,7 +295,6 @@ class WorkerConnection:
         self.session = session
         graph = self.graph
         step = graph.step
-        started = time.monotonic()
         if graph.gpu and not any(WORKER_JOB in d.name and d.device_type == "GPU" for d in session.list_devices()):
             raise InputError(
                 f"{self._name} was given a GPU, and its TensorFlow does not see one. "
@@ -324,7 +309,7 @@ class WorkerConnection:
         batch = np.arange(min(step.batch_size, len(step.train)), dtype=np.int32)
         session.run(graph.write_state, state)
         # The first call is slow, as TensorFlow optimises the graph.
-        session.run([graph.figures, graph.stage], {graph.request: encode_request(batch), graph.key: key})
+        self.train(encode_request(batch), key)
         if trace:  # of a short batch, whose ops XLA does not hide
             options = tf.compat.v1.RunOptions(trace_level=tf.compat.v1.RunOptions.FULL_TRACE)
             short_batch = batch[1:] if len(batch) > 1 else batch
@@ -332,8 +317,14 @@ class WorkerConnection:
             session.run([graph.figures, graph.stage], feeds, options, metadata)
         session.run(graph.write_state, state)  # undo the warm-up's steps
         self.read_optimizer()  # its first call is slow too, and would hold up the first checkpoint
-        self.last_call_seconds = time.monotonic() - started
         return metadata
+
+    def train(self, request: NDArray[np.int32], key: int) -> NDArray[np.float64]:
+        """Pull the weights, train on a request and stage the change under ``key``. Return the chunk's figures."""
+        graph = self.graph
+        feeds: dict[Any, NDArray[Any]] = {graph.request: request, graph.key: np.array(key, np.int64)}
+        (figures,) = self.session.run_directly([graph.stage], feeds, [graph.figures])
+        return np.asarray(figures)
 
     def seek(self, chunk: Chunk) -> None:
         """Move the worker's stream, if it has one, to the start of the chunk that it is about to train on."""

@@ -18,7 +18,7 @@ from tfrig_trainer.models.dataset_stream import Stream
 from tfrig_trainer.models.model_errors import calling_model
 from tfrig_trainer.models.recipe import Recipe, all_layers, patch_attribute
 
-#: A smaller table costs less to send whole, and leaves room for multi-chunk calls.
+#: A smaller table costs less to send whole.
 MIN_TABLE_BYTES = 8 << 20
 #: To know its rows, a worker reads a whole chunk of a stream ahead, so that must fit in memory.
 MAX_STREAMED_EXAMPLE_BYTES = 8 << 10

@@ -344,8 +344,8 @@ class ServerPool:
     def __init__(self, gpus: bool, built_in_model: bool, nodes: Sequence[NodeClient]) -> None:
         """Start a server on each of ``nodes`` now, while the trainer is still importing TensorFlow."""
         self._gpus = gpus
-        # Spare threads on a worker's one CPU only take turns with each other. No op of ours blocks on a worker,
-        # but one in a user's model might.
+        # Spare threads on a worker's one CPU only take turns with each other. No op of ours blocks, on a worker or
+        # on a ps, but one in a user's model might.
         self._worker_threads = 1 if built_in_model else 2
         self._early: dict[NodeClient, tuple[int | None, Future[None]]] = {}
         for node in nodes:
@@ -355,7 +355,7 @@ class ServerPool:
         """Return the GPU slot of a server on this node that nothing has used yet, and the future of its start."""
         if node in self._early:
             return self._early.pop(node)
-        launch = Launch()
+        launch = Launch(min_inter_op_threads=1)
         if node.address.role == "worker":
             launch.min_inter_op_threads = self._worker_threads
             launch.keep_compiled = True

@@ -5,7 +5,7 @@ The trainer then commits it: the outer optimizer applies it to the weights on th
 
     chunk     the examples for one worker's local steps between two exchanges
     round     one chunk for each worker
-    attempt   one call to the workers, which is committed whole or not at all
+    attempt   one worker's try at a chunk, which is committed whole or not at all
     share     a chunk's weight in the average over its round
     done      the number of examples, over all epochs, whose changes are in the weights
     review    the validation and the Keras callbacks at the end of an epoch

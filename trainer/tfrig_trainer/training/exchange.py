@@ -24,7 +24,7 @@ class ChunkRequest(NamedTuple):
 
 
 class ChunkStats(NamedTuple):
-    """One worker's sums over its chunks. A figure that the model does not give is None."""
+    """The sums over a chunk's examples. A figure that the model does not give is None."""
 
     examples: int
     loss_sum: float | None
@@ -37,15 +37,10 @@ class ChunkStats(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Attempt:
-    """A call to the workers, whose change to the weights is committed whole or not at all.
+    """One worker's try at a chunk. Its change to the weights is committed whole or not at all."""
 
-    It has one worker and one chunk, or else every worker and many chunks. Those are exchanged one by one on a copy
-    of the weights: in sync by rounds, with a chunk for each worker in turn, and in async as the workers ask for them.
-    """
-
-    workers: Sequence[NodeClient]
-    requests: Sequence[ChunkRequest]
-    is_multi_chunk: bool = False
+    worker: NodeClient
+    request: ChunkRequest
 
 
 class CallFailed(Exception):
@@ -87,17 +82,8 @@ class Exchange(Protocol):
 
     def disconnect(self, worker: NodeClient) -> None: ...
 
-    def prepare(self, workers: Sequence[NodeClient]) -> bool:
-        """Set up multi-chunk calls for these workers, and return whether that is still going on.
-
-        It must not be called during a multi-chunk call.
-        """
-
-    def rounds_per_call(self, workers: Sequence[NodeClient]) -> int:
-        """Return how many rounds a multi-chunk attempt should have now, or 0 if there can be none."""
-
-    def submit(self, attempt: Attempt) -> Future[list[ChunkStats]]:
-        """Have the workers pull the weights, train and stage their change. The result has each worker's sums."""
+    def submit(self, attempt: Attempt) -> Future[ChunkStats]:
+        """Have the worker pull the weights, train and stage its change."""
 
     def wait(self, calls: Collection[Future[Any]], seconds: float) -> None:
         """Wait until one of the calls is done or the time is up."""

@@ -2,7 +2,6 @@
 
 One thread decides everything, so a checkpoint always falls between two commits. In ``async`` a change is
 committed as soon as it is staged. In ``sync`` a round of chunks, one for each worker, is committed together.
-Where chunks are very short, one attempt holds many rounds of them.
 
 ``train_with_recovery`` starts the loop again from a checkpoint when a ps is lost or the outer momentum does harm.
 """
@@ -33,6 +32,9 @@ TICK_SECONDS = 0.1
 LAST_ROUND_SECONDS = 10.0
 #: The run fails when a ps is lost this often with no new checkpoint in between.
 MAX_RECOVERIES_WITHOUT_PROGRESS = 4
+#: Within both of these limits, the workers' turns at a short round do not wrap around. See ``assign_round``.
+FEW_LOCAL_STEPS = 32
+SMALL_WEIGHT_BYTES = 8 << 20
 
 
 def share_of(chunk: Chunk, round_examples: int, workers: int, sync: bool) -> float:
@@ -44,22 +46,15 @@ def share_of(chunk: Chunk, round_examples: int, workers: int, sync: bool) -> flo
     return 1 / workers
 
 
-def share_out(chunks: Sequence[Chunk], workers: int, sync: bool, progress: float, in_order: bool) -> list[ChunkRequest]:
-    """Return the requests for one round's chunks. In sync there is one for each worker, in the workers' order.
+def assign_round(chunks: Sequence[Chunk], workers: Sequence[NodeClient], wraps: bool) -> dict[NodeClient, Chunk]:
+    """Give each worker one of a round's chunks. If there are too few, the first to get one moves on with each epoch.
 
-    ``in_order`` keeps the chunks in the data's order too, for a call that sums its workers' changes as they stand.
+    With ``wraps`` it moves through all the workers, and otherwise only as far as leaves one for each chunk after it.
     """
-    examples = sum(chunk.examples for chunk in chunks)
-    requests = [ChunkRequest(chunk, share_of(chunk, examples, workers, sync), progress) for chunk in chunks]
-    if not sync:
-        return requests
-    # Where there are fewer chunks than workers, those who get an empty one change from epoch to epoch.
-    epoch = chunks[0].epoch
-    spare = workers - len(chunks)
-    requests += [ChunkRequest(Chunk(epoch, 0, 0), 0, progress) for _ in range(spare)]
-    rotations = spare + 1 if in_order or not spare else workers
-    shift = epoch % rotations
-    return requests[-shift:] + requests[:-shift]
+    spare = len(workers) - len(chunks)
+    positions = len(workers) if wraps and spare else spare + 1
+    first = chunks[0].epoch % positions
+    return dict(zip([*workers[first:], *workers[:first]], chunks, strict=False))
 
 
 class Loop:
@@ -87,9 +82,12 @@ class Loop:
         self._stream: StreamAssigner | None = None
         if exchange.reads_in_order:
             self._stream = StreamAssigner(ledger, settings.worker_batch_size, exchange.is_slow_to_seek)
+        # Either way is as good. But each worker has its own optimizer state, so a seeded run's weights depend on it.
+        weight_bytes = sum(weight.nbytes for weight in checkpoints.latest.weights)
+        self._turns_wrap = (settings.local_steps or math.inf) > FEW_LOCAL_STEPS or weight_bytes > SMALL_WEIGHT_BYTES
         self._timings = WorkerTimings(settings, recorder)
-        self._running: dict[Attempt, Future[list[ChunkStats]]] = {}
-        self._staged: dict[Attempt, list[ChunkStats]] = {}
+        self._running: dict[Attempt, Future[ChunkStats]] = {}
+        self._staged: dict[Attempt, ChunkStats] = {}
         self._retries: list[ChunkRequest] = []  # chunks of the sync round whose workers were lost
 
     def run(self, channel: Channel) -> None:
@@ -166,12 +164,7 @@ class Loop:
 
     def _in_round(self) -> bool:
         """Return whether work is under way that the workers can only finish together."""
-        if self._sync:
-            return self._has_open_attempts()
-        return self._in_multi_chunk_call()
-
-    def _in_multi_chunk_call(self) -> bool:
-        return any(attempt.is_multi_chunk for attempt in self._running)
+        return self._sync and self._has_open_attempts()
 
     def _tick(self) -> None:
         """Update the progress shown and the set of workers, and take back the attempts of workers that are lost."""
@@ -181,10 +174,8 @@ class Loop:
         ready = self._pool.ready
         self._timings.keep_only(ready)
         note_outer_optimizer(self._outer, len(self._pool.nodes), self._recorder)
-        for attempt in [attempt for attempt in self._running if not set(attempt.workers) <= set(ready)]:
+        for attempt in [attempt for attempt in self._running if attempt.worker not in ready]:
             self._take_back(attempt)
-        if not self._in_multi_chunk_call():  # a newcomer waits for its end
-            self._exchange.prepare(ready)
 
     def _assign(self) -> None:
         """Give work to the idle workers, starting with the chunks of a sync round that must be retried."""
@@ -192,61 +183,31 @@ class Loop:
         ready = self._pool.ready
         idle = self._timings.longest_idle_first(self._pool.idle)
         for worker in idle[: len(self._retries)]:
-            self._submit(Attempt([worker], [self._retries.pop(0)]))
+            self._submit(Attempt(worker, self._retries.pop(0)))
         if not idle or self._in_round():
             return
-        steps = self._outer.local_steps(len(ready))
-        if self._stream and self._sync:
-            self._assign_stream(self._stream, ready, steps)
-        elif self._stream:
-            for worker in idle:
-                self._assign_stream(self._stream, [worker], self._timings.async_steps(worker, self._outer, len(ready)))
-        elif self._timings.suits_multi_chunk(ready, steps) and (rounds := self._exchange.rounds_per_call(ready)):
-            # It needs every worker, so calls for single chunks have to return first.
-            if not self._running and (requests := self._take(len(ready), steps, rounds, in_order=True)):
-                self._submit(Attempt(ready, requests, is_multi_chunk=True))
-        elif self._sync:
-            for worker, request in zip(ready, self._take(len(ready), steps), strict=False):
-                if request.chunk.examples:
-                    self._submit(Attempt([worker], [request]))
+        if self._sync:
+            self._assign_to(ready, self._outer.local_steps(len(ready)))
         else:
             for worker in idle:
-                if requests := self._take(1, self._timings.async_steps(worker, self._outer, len(ready))):
-                    self._submit(Attempt([worker], requests))
+                self._assign_to([worker], self._timings.async_steps(worker, self._outer, len(ready)))
 
-    def _assign_stream(self, stream: StreamAssigner, free: Sequence[NodeClient], steps: int) -> None:
+    def _assign_to(self, free: Sequence[NodeClient], steps: int) -> None:
+        """Start a chunk of at most ``steps`` batches on each of these workers, as far as examples are waiting."""
         ready = self._pool.ready
         done = self._ledger.done
-        chunks = stream.take(free, ready, steps, self._open_epochs)
+        if self._stream:
+            chunks = self._stream.take(free, ready, steps, self._open_epochs)
+        else:
+            taken = self._ledger.take(len(free), steps, self._open_epochs)
+            chunks = assign_round(taken, free, self._turns_wrap) if taken else {}
+        if not chunks:
+            return
         examples = sum(chunk.examples for chunk in chunks.values())
+        scaling = self._scaling(done, examples)
         for worker, chunk in chunks.items():
             share = share_of(chunk, examples, len(ready), self._sync)
-            request = ChunkRequest(chunk, share, done / self._ledger.total, self._scaling(done, examples))
-            self._submit(Attempt([worker], [request]))
-
-    def _take(self, count: int, steps: int, rounds: int = 1, in_order: bool = False) -> list[ChunkRequest]:
-        """Take up to ``rounds`` rounds of ``count`` chunks from the ledger."""
-        done = self._ledger.done
-        workers = len(self._pool.ready)
-        open_epochs = self._open_epochs
-        if self._ends and rounds > 1:  # stop at the epoch's end, whose weights are wanted
-            open_epochs = min(open_epochs, self._ledger.epoch + 1)
-        next_check = math.inf
-        if self._sync and self._monitor.can_back_off(workers):  # for a repeatable run, checks must not depend on timing
-            next_check = self._monitor.next_check(done)
-        requests = []
-        for _ in range(rounds):
-            chunks = self._ledger.take(count, steps, open_epochs)
-            if not chunks:
-                break
-            examples = sum(chunk.examples for chunk in chunks)
-            shared = share_out(chunks, workers, self._sync, done / self._ledger.total, in_order)
-            scaling = self._scaling(done, examples)
-            requests += [request._replace(scaling=scaling) for request in shared]
-            done += examples
-            if done >= next_check:
-                break
-        return requests
+            self._submit(Attempt(worker, ChunkRequest(chunk, share, done / self._ledger.total, scaling)))
 
     def _scaling(self, done: int, examples: int) -> Scaling:
         """Return the settings for the ``examples`` that were just taken, with ``done`` in the weights before them."""
@@ -257,8 +218,7 @@ class Loop:
         return scaling
 
     def _submit(self, attempt: Attempt) -> None:
-        examples = sum(request.chunk.examples for request in attempt.requests)
-        self._pool.begin_call(attempt.workers, math.ceil(examples / self._batch_size))
+        self._pool.begin_call(attempt.worker, self._steps_in(attempt))
         self._running[attempt] = self._exchange.submit(attempt)
 
     def _collect(self) -> None:
@@ -270,30 +230,27 @@ class Loop:
             try:
                 self._staged[attempt] = call.result()
             except CallFailed as failure:
-                if not attempt.is_multi_chunk:  # or else the single calls that follow show who is at fault
-                    self._pool.fail(attempt.workers[0], failure)
+                self._pool.fail(attempt.worker, failure)
                 self._take_back(attempt)
             else:
                 del self._running[attempt]
-                self._pool.end_call(attempt.workers)
+                self._pool.end_call(attempt.worker)
 
     def _take_back(self, attempt: Attempt) -> None:
-        """Discard an attempt, so that its change is never committed, and have its chunks trained on again."""
+        """Discard an attempt, so that its change is never committed, and have its chunk trained on again."""
         del self._running[attempt]
-        self._pool.end_call(attempt.workers)
+        self._pool.end_call(attempt.worker)
         self._exchange.discard(attempt)
-        if self._sync and not attempt.is_multi_chunk:
-            self._retries += attempt.requests  # the rest of the round waits for it, with its shares unchanged
+        if self._sync:
+            self._retries.append(attempt.request)  # the rest of the round waits for it, with its share unchanged
         else:
-            for chunk in _chunks(attempt):
-                self._ledger.give_back(chunk)
+            self._ledger.give_back(attempt.request.chunk)
 
     def _commit(self) -> None:
         """Apply all staged changes to the weights, and record them. Raises Diverged, before that, on a bad loss."""
         # In the order of the data, so that rounding does not depend on which worker was the quickest.
-        attempts = sorted(self._staged, key=lambda attempt: _chunks(attempt)[0])
-        staged = {attempt: self._staged.pop(attempt) for attempt in attempts}
-        all_stats = [stats for worker_stats in staged.values() for stats in worker_stats]
+        attempts = sorted(self._staged, key=lambda attempt: attempt.request.chunk)
+        all_stats = [self._staged.pop(attempt) for attempt in attempts]
         examples = sum(stats.examples for stats in all_stats)
         loss = sum(stats.loss_sum or 0 for stats in all_stats) / examples
         has_blown_up = self._monitor.has_blown_up(loss) and self._monitor.can_back_off(self._workers)
@@ -303,33 +260,22 @@ class Loop:
         self._exchange.commit(attempts)
         commit_seconds = self._recorder.now() - started
         ledger = self._ledger
-        ledger.steps += self._steps_in(attempts)
-        for attempt, worker_stats in staged.items():
-            for chunk in _chunks(attempt):
-                ledger.commit(chunk)
-            for worker, stats in zip(attempt.workers, worker_stats, strict=True):
-                ledger.credit(worker.address.name, stats.examples)
-                self._pool.succeed(worker)
-            self._timings.account(attempt.workers, worker_stats, commit_seconds)
+        steps = map(self._steps_in, attempts)
+        ledger.steps += max(steps) if self._sync else sum(steps)  # a round counts as its longest chunk
+        for attempt, stats in zip(attempts, all_stats, strict=True):
+            ledger.commit(attempt.request.chunk)
+            ledger.credit(attempt.worker.address.name, stats.examples)
+            self._pool.succeed(attempt.worker)
+            self._timings.account(attempt.worker, stats, commit_seconds)
         if self._ends:
-            self._ends.count(_chunks(attempts[0])[0].epoch, all_stats)
+            self._ends.count(attempts[0].request.chunk.epoch, all_stats)
         self._recorder.set_examples(ledger.done, ledger.total, ledger.by_worker, ledger.steps)
         if all_stats[0].loss_sum is not None:
             self._monitor.add(loss, examples, ledger.done, self._workers)
             self._monitor.watch_cool_down(ledger.done, self._workers, self._exchange.read)
 
-    def _steps_in(self, attempts: Sequence[Attempt]) -> int:
-        """Return the steps of attempts that are committed together. In sync, a round counts as its longest chunk."""
-        steps = [math.ceil(request.chunk.examples / self._batch_size) for one in attempts for request in one.requests]
-        if not self._sync:
-            return sum(steps)
-        per_round = sum(len(attempt.workers) for attempt in attempts)
-        return sum(max(steps[start : start + per_round]) for start in range(0, len(steps), per_round))
-
-
-def _chunks(attempt: Attempt) -> list[Chunk]:
-    """Return an attempt's chunks that are not empty."""
-    return [request.chunk for request in attempt.requests if request.chunk.examples]
+    def _steps_in(self, attempt: Attempt) -> int:
+        return math.ceil(attempt.request.chunk.examples / self._batch_size)
 
 
 def train_with_recovery(

@@ -64,12 +64,6 @@ class LossMonitor:
             return []
         return [self.safe_position, min(done - self.history.window_examples, self._outer.cool_down_start)]
 
-    def next_check(self, done: int) -> float:
-        """Return the number of examples at which the next window ends or the cool-down starts."""
-        window_start = done - self.history.window_examples
-        window_end = window_start + self._window_length(window_start)
-        return min(window_end, self._outer.cool_down_start) if done < self._outer.cool_down_start else window_end
-
     def can_back_off(self, workers: int) -> bool:
         """Return whether there is any outer momentum left to lower."""
         return self.outer_at(self.safe_position).has_momentum(workers)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -26,8 +26,6 @@ STEP_LIMIT_SECONDS = 3600.0
 EXCHANGES_KEPT = 3
 #: A worker's first chunk only shows how long its steps take.
 FIRST_STEPS = 4
-#: With slower chunks, async workers lose more by waiting for each other at a multi-chunk call's end than it saves.
-SLOW_CHUNK_SECONDS = 0.05
 
 
 @dataclass
@@ -89,8 +87,7 @@ class WorkerPool:
                 self._report(node, node.lost)
         for rank, node in enumerate(alive):
             self._connect(node, optimizers[rank] if len(optimizers) == len(alive) else None)
-        # Multi-chunk calls are awaited too, or in sync the arithmetic would depend on when they became ready.
-        while not self.ready or len(self.ready) < len(self._workers) or self._exchange.prepare(self.ready):
+        while not self.ready or len(self.ready) < len(self._workers):
             check_stop()
             self._exchange.wait([], 0.01)
             self.update()
@@ -114,20 +111,18 @@ class WorkerPool:
         for node in self.idle:
             if node.cpus != self._workers[node].cpus and not node.uses_gpu:
                 self._workers[node].handing_over = self._exchange.read_optimizer(node)
-                self.begin_call([node], 1)
+                self.begin_call(node, 1)
 
-    def begin_call(self, nodes: Iterable[NodeClient], steps: int) -> None:
-        for node in nodes:
-            worker = self._workers[node]
-            worker.call_since = self._recorder.now()
-            worker.call_steps = steps
+    def begin_call(self, node: NodeClient, steps: int) -> None:
+        worker = self._workers[node]
+        worker.call_since = self._recorder.now()
+        worker.call_steps = steps
 
-    def end_call(self, nodes: Iterable[NodeClient]) -> None:
-        for node in nodes:
-            worker = self._workers.get(node)
-            if worker and worker.call_since is not None and not worker.connecting:
-                worker.last_call_seconds = self._recorder.now() - worker.call_since
-                worker.call_since = None
+    def end_call(self, node: NodeClient) -> None:
+        worker = self._workers.get(node)
+        if worker and worker.call_since is not None and not worker.connecting:
+            worker.last_call_seconds = self._recorder.now() - worker.call_since
+            worker.call_since = None
 
     def fail(self, node: NodeClient, failure: CallFailed) -> None:
         """Stop using a worker. It is reported only after the heartbeats could name a better cause, such as a ps."""
@@ -189,7 +184,7 @@ class WorkerPool:
         name = node.address.name
         ledger = self._ledger
         worker.connecting = None
-        self.end_call([node])
+        self.end_call(node)
         ledger.credit(name, 0)
         self._recorder.set_examples(ledger.done, ledger.total, ledger.by_worker, ledger.steps)
         if node not in self._expected:
@@ -260,10 +255,6 @@ class WorkerTimings:
             )
         return steps
 
-    def suits_multi_chunk(self, workers: Sequence[NodeClient], steps: int) -> bool:
-        step_seconds = min(self._timing(worker).step_seconds or 0 for worker in workers)
-        return self._settings.mode == "sync" or step_seconds * steps < SLOW_CHUNK_SECONDS
-
     def longest_idle_first(self, workers: Sequence[NodeClient]) -> list[NodeClient]:
         return sorted(workers, key=lambda worker: self._timing(worker).idle_since)
 
@@ -271,27 +262,19 @@ class WorkerTimings:
         """Forget all other workers, so that the time away of one that comes back does not count as waiting."""
         self._by_worker = {worker: self._timing(worker) for worker in workers}
 
-    def account(self, workers: Sequence[NodeClient], all_stats: Sequence[ChunkStats], commit_seconds: float) -> None:
-        """Record how long each worker of a committed attempt spent computing, exchanging and waiting."""
+    def account(self, worker: NodeClient, stats: ChunkStats, commit_seconds: float) -> None:
+        """Record how long a worker spent computing, exchanging and waiting, for a chunk that is now committed."""
         now = self._recorder.now()
-        slowest = max(stats.compute_seconds for stats in all_stats)
-        for worker, stats in zip(workers, all_stats, strict=True):
-            if not stats.examples:
-                continue
-            # In a sync call of several workers, the quicker ones spend part of it waiting for the slowest.
-            at_barrier = slowest - stats.compute_seconds if self._settings.mode == "sync" else 0
-            seconds = max(1e-6, stats.call_seconds + commit_seconds - at_barrier)
-            timing = self._timing(worker)
-            compute = min(max(stats.compute_seconds, 1e-6), seconds)
-            waiting = max(0, now - timing.idle_since - seconds)
-            steps = math.ceil(stats.examples / self._settings.worker_batch_size)
-            chunks = math.ceil(steps / (self._settings.local_steps or steps))
-            self._recorder.add_work(
-                worker.address.name, stats.examples, chunks, compute, seconds - compute, waiting, stats.input_seconds
-            )
-            exchanges = (*timing.exchange_seconds, seconds - compute)[-EXCHANGES_KEPT:]
-            self._by_worker[worker] = _Timing(now, compute / steps, exchanges)
-            self._since_last_point.append(stats)
+        seconds = max(1e-6, stats.call_seconds + commit_seconds)
+        timing = self._timing(worker)
+        compute = min(max(stats.compute_seconds, 1e-6), seconds)
+        exchange = seconds - compute
+        waiting = max(0, now - timing.idle_since - seconds)
+        self._recorder.add_chunk(worker.address.name, stats.examples, compute, exchange, waiting, stats.input_seconds)
+        steps = math.ceil(stats.examples / self._settings.worker_batch_size)
+        exchanges = (*timing.exchange_seconds, exchange)[-EXCHANGES_KEPT:]
+        self._by_worker[worker] = _Timing(now, compute / steps, exchanges)
+        self._since_last_point.append(stats)
 
     def record_curves(self) -> None:
         """Add a point to the loss and accuracy curves, for all that was committed since the last point."""
