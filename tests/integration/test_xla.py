@@ -1,4 +1,4 @@
-"""Whether XLA compiles a model's steps: the user's choice, and otherwise the kind of model."""
+"""Whether XLA compiles a model's steps: the user's choice, and otherwise its ops and the run's length."""
 
 import numpy as np
 import pytest
@@ -35,8 +35,22 @@ def test_a_long_run_of_a_recurrent_model_is_compiled_unless_it_convolves_or_the_
     assert chosen(lambda layers: [layers.GRU(4)], x, run_steps=100) == (False, [])
     assert chosen(lambda layers: [layers.GRU(4)], x, jit_compile=False) == (False, [])
     assert chosen(lambda layers: [layers.Conv1D(2, 2), layers.GRU(4)], x) == (False, [])
-    assert chosen(lambda layers: [layers.Flatten()], x) == (False, [])
+    assert chosen(lambda layers: [layers.GRU(4, dropout=0.1)], x) == (True, [])
     assert chosen(lambda layers: [layers.Flatten()], x, jit_compile=True, run_steps=1) == (True, [])
+
+
+def test_any_other_model_is_compiled_in_a_longer_run_unless_one_of_its_ops_does_not_suit():
+    import tensorflow as tf
+
+    def is_compiled(make_layer, run_steps=10_000):
+        x = np.ones((4, 5, 3), "float32")
+        return chosen(lambda layers: [layers.Dense(3), make_layer(layers), layers.Flatten()], x, run_steps=run_steps)[0]
+
+    assert is_compiled(lambda layers: layers.BatchNormalization())
+    assert not is_compiled(lambda layers: layers.BatchNormalization(), run_steps=5000)
+    assert not is_compiled(lambda layers: layers.Dropout(0.1))
+    assert not is_compiled(lambda layers: layers.Lambda(lambda x: tf.nn.conv1d(x, tf.ones([2, 3, 1]), 1, "SAME")))
+    assert not is_compiled(lambda layers: layers.Lambda(lambda x: tf.debugging.check_numerics(x, "x")))
 
 
 @pytest.mark.parametrize(("highest_id", "is_compiled"), [(9, True), (10, False)])

@@ -310,9 +310,16 @@ class StreamGraph:
                 specs = tuple(tf.TensorSpec(None, dtype) for dtype in _element_types(node))
                 dataset = tf.data.experimental.from_variant(self._variant(node), specs)
                 with calling_model():
-                    count = int(dataset.reduce(np.int64(0), lambda seen, _: seen + 1))
+                    count = _count_by_reading(dataset)
             self._counts[node.name] = count
         return self._counts[node.name]
+
+
+def _count_by_reading(dataset: Any) -> int:
+    """Count a data set's elements in batches, since calling a function for each takes longer than reading a record."""
+    # tf.data calls no function for a map that only selects an argument, unless it has made that map parallel.
+    numbers = dataset.enumerate().map(lambda number, _: number, synchronous=True)
+    return int(numbers.batch(4096).reduce(np.int64(0), lambda seen, batch: seen + tf.size(batch, tf.int64)))
 
 
 # Reading and editing a GraphDef. Each function that adds a node returns its name, except for _add_copy.

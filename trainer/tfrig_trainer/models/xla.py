@@ -1,13 +1,15 @@
 """Deciding whether XLA compiles the workers' steps on a CPU.
 
-The decision rests on the model and the run's settings, and on no timing, so that a seeded run repeats. XLA halves the
-step of a recurrent model, whose many small ops it fuses. It gains a little on dense layers under plain SGD, loses a
-little under Adam, and makes a convolution up to 40 times as slow.
+The decision rests on the model's ops and the run's length, and on no timing, so that a seeded run repeats. XLA fuses
+small ops, which makes a step 1.1 to 4 times as fast. But its random numbers are slow, so that dropout usually costs
+more than the rest gains, and it makes a convolution up to 40 times as slow.
 """
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -24,8 +26,11 @@ log = logging.getLogger(__name__)
 
 #: XLA gains nothing on a loop of dense steps that is shorter than this.
 MIN_DENSE_STEPS = 32
-#: Compiling a recurrent step takes a few seconds, which a run with fewer steps does not win back.
+#: Compiling takes seconds, which a run with fewer steps does not win back. A recurrent step gains the most.
+MIN_RUN_STEPS = 8000
 MIN_RECURRENT_RUN_STEPS = 1000
+#: The types of ops that XLA makes slow, whose shapes it must pad, or that it leaves out although the user wants them.
+_UNSUITED_OPS = re.compile(r"Conv[23]D|DepthwiseConv|^Where$|^Unique|^Assert$|^CheckNumerics|^Print")
 _DENSE_LAYERS = (keras.Model, layers.InputLayer, layers.Flatten, layers.Reshape, layers.Rescaling, layers.Dense)
 
 
@@ -44,23 +49,61 @@ def noting_automatic_choice() -> Iterator[list[Any]]:
 
 def uses_xla(recipe: Recipe, chunk_steps: int, run_steps: float, say: Callable[[str], None]) -> bool:
     """Return whether to compile the steps: as the user chose with `jit_compile`, or else if that pays."""
-    if recipe.jit_compile is not None:
-        is_wanted = recipe.jit_compile
-    elif _is_recurrent(recipe.model):
-        is_wanted = run_steps >= MIN_RECURRENT_RUN_STEPS and _has_valid_ids(recipe)
-    else:
-        return _is_plain_dense(recipe) and chunk_steps >= MIN_DENSE_STEPS
-    if not is_wanted:
+    if recipe.jit_compile is False:
         return False
-    obstacle = "its data is a stream" if isinstance(recipe.train, Stream) else _compile_error(recipe)
-    if obstacle and recipe.jit_compile:
-        say(f"The model has jit_compile=True, and trains without XLA all the same: {obstacle}.")
-    return not obstacle
+    if recipe.jit_compile is None and _is_plain_dense(recipe):
+        return chunk_steps >= MIN_DENSE_STEPS
+    if isinstance(recipe.train, Stream):
+        obstacle = "its data is a stream"
+    else:
+        try:
+            return _check_step(recipe, run_steps)
+        except Exception:  # an error of the model's own comes again when its step is traced
+            log.debug("XLA cannot compile the model", exc_info=True)
+            obstacle = "XLA cannot compile one of its ops"
+    if recipe.jit_compile:
+        say(f"The model has jit_compile=True, but trains without XLA: {obstacle}.")
+    return False
 
 
-def _is_recurrent(model: Any) -> bool:
-    kinds = [type(layer) for layer in all_layers(model)]
-    return any(issubclass(kind, layers.RNN) for kind in kinds) and not any("Conv" in kind.__name__ for kind in kinds)
+def _check_step(recipe: Recipe, run_steps: float) -> bool:
+    """Return whether XLA is wanted for the step, and raise if it then cannot translate it. This runs nothing."""
+    is_automatic = recipe.jit_compile is None
+    is_recurrent = any(isinstance(layer, layers.RNN) for layer in all_layers(recipe.model))
+    min_steps = MIN_RECURRENT_RUN_STEPS if is_recurrent else MIN_RUN_STEPS
+    if is_automatic and (run_steps < min_steps or not _has_valid_ids(recipe)):
+        return False
+    step = tf.function(partial(_trial_step, recipe), autograph=False, jit_compile=True)
+    batch = [tf.constant(array[:2]) for array in recipe.train.arrays]
+    if is_automatic:
+        op_types = _op_types(step.get_concrete_function(*batch))
+        if any(map(_UNSUITED_OPS.search, op_types)):
+            return False
+        if not is_recurrent and any("Random" in op_type for op_type in op_types):
+            return False
+    step.experimental_get_compiler_ir(*batch)("hlo")
+    return True
+
+
+def _trial_step(recipe: Recipe, *batch: Any) -> Any:
+    """Compute all that a training step does with the user's code: its gradients and, for callbacks, its metrics."""
+    model = recipe.model
+    x, y, sample_weight = recipe.feed(recipe.train, batch)
+    if recipe.has_own_step:
+        return model.train_step(keras.utils.pack_x_y_sample_weight(x, recipe.targets(y), sample_weight))
+    with tf.GradientTape() as tape:
+        outputs = model(x, training=True)
+        loss = recipe.loss(x, y, outputs, sample_weight, training=True)
+    gradients = [gradient for gradient in tape.gradient(loss, model.trainable_weights) if gradient is not None]
+    metrics = model.compute_metrics(x, recipe.targets(y), outputs, sample_weight) if recipe.callbacks else {}
+    return gradients, metrics
+
+
+def _op_types(function: Any) -> set[str]:
+    """Return the types of the ops in a traced function, and in those that it calls."""
+    graph = function.graph.as_graph_def()
+    called = [node for inner in graph.library.function for node in inner.node_def]
+    return {node.op for node in (*graph.node, *called)}
 
 
 def _is_plain_dense(recipe: Recipe) -> bool:
@@ -73,28 +116,5 @@ def _has_valid_ids(recipe: Recipe) -> bool:
     rows = [layer.input_dim for layer in all_layers(recipe.model) if isinstance(layer, layers.Embedding)]
     if not rows:
         return True
-    if isinstance(recipe.train, Stream):
-        return False
     inputs = flatten_parts(recipe.train.x)
     return all(np.issubdtype(x.dtype, np.number) and 0 <= x.min() <= x.max() < min(rows) for x in inputs)
-
-
-def _compile_error(recipe: Recipe) -> str | None:
-    """Return why XLA cannot take the model's gradients, or None. This translates the graph, and runs nothing."""
-    model = recipe.model
-
-    @tf.function(autograph=False, jit_compile=True)
-    def gradients(*batch: Any) -> Any:
-        x, y, sample_weight = recipe.feed(recipe.train, batch)
-        if recipe.has_own_step:
-            return model.train_step(keras.utils.pack_x_y_sample_weight(x, recipe.targets(y), sample_weight))
-        with tf.GradientTape() as tape:
-            loss = recipe.loss(x, y, model(x, training=True), sample_weight, training=True)
-        return [gradient for gradient in tape.gradient(loss, model.trainable_weights) if gradient is not None]
-
-    try:
-        gradients.experimental_get_compiler_ir(*(tf.constant(array[:2]) for array in recipe.train.arrays))("hlo")
-    except Exception:  # an error of the model's own comes again when its step is traced
-        log.debug("XLA cannot compile the model", exc_info=True)
-        return "XLA cannot compile one of its ops"
-    return None
