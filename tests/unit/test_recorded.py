@@ -63,6 +63,25 @@ def test_a_finding_has_the_facts_and_the_advice(name, words):
     assert [word for word in words if word not in finding.evidence + finding.advice] == []
 
 
+def test_a_wait_for_input_under_half_of_the_time_is_found_if_it_outlasts_the_steps():
+    result, timeline = recorded("eager_distributed_iterator")
+    (finding,) = find(result, timeline)
+    assert finding.code == "input-bound" and "41% of the time" in finding.evidence
+    for steps in timeline.profile.steps.values():
+        steps.counts[:] = [count._replace(call_seconds=count.at / 2) for count in steps.counts]
+    assert "input-bound" not in {finding.code for finding in find(result, timeline)}
+
+
+def test_a_pipeline_that_takes_the_cpu_during_the_all_reduce_is_not_taken_for_slow_communication():
+    assert [finding.code for finding in find(*recorded("batching_in_background"))] == ["input-bound"]
+    assert find(*recorded("batching_in_background.control")) == []
+
+
+def test_a_strategys_own_generator_is_not_named_as_the_slowest_stage():
+    (finding,) = find(*recorded("distributed_slow_map"))
+    assert "The slowest stage is ParallelMapV2" in finding.evidence
+
+
 def test_a_graphs_many_variables_are_a_slow_start_although_most_of_the_time_goes_into_the_sessions_start():
     result, timeline = recorded("lab_variables")
     assert [(finding.code, finding.where) for finding in find(result, timeline)] == [("slow-start", "create.py:21")]

@@ -11,7 +11,7 @@ from tfrig.common.text import format_seconds
 from tfrig.findings import thresholds
 from tfrig.findings.progress_rules import find_saw_tooth
 from tfrig.findings.script_profile import STEPPING, Line, Span, traced_seconds
-from tfrig.findings.step_time import input_stages_in_pauses, pauses_of, step_seconds
+from tfrig.findings.step_time import input_stages_in_pauses, pauses_of, pipeline_load, step_seconds
 from tfrig.findings.view import Candidate, Cause, View, candidate
 
 _USER_PYTHON: frozenset[Activity] = frozenset({"python", "poll", "callback", "generator"})
@@ -20,8 +20,8 @@ _SLOW_PYTHON_INPUT_ADVICE = (
     "interleave, and then prefetch. Pure Python runs on one core however it is called, so vectorise that."
 )
 _SLOW_INPUT_OPS_ADVICE = (
-    "Do that work once and cache() it, or make it cheaper. With more CPUs for each worker, map(..., "
-    "num_parallel_calls=tf.data.AUTOTUNE) and prefetch also help."
+    "Do that work once and cache() it, or make it cheaper, as by mapping whole batches. With more CPUs for each "
+    "worker, map(..., num_parallel_calls=tf.data.AUTOTUNE) and prefetch also help."
 )
 _EAGER_ADVICE = (
     "Put the whole step in one tf.function, and leave run_eagerly off. In a loop, call the model itself on a whole "
@@ -151,10 +151,10 @@ def _slow_pipeline(run: View, name: str) -> Candidate | None:
         share = counted
         evidence = f"Training waited for its input {share:.0%} of the time."
     elif stats and stats.input_share < thresholds.BOUND_SHARE:
-        share = sum(_pipeline_cpu_by_line(run, name).values())
+        share = min(1, max(sum(_pipeline_cpu_by_line(run, name).values()), pipeline_load(run, name)))
         if not (share >= thresholds.BOUND_SHARE and run.demand(name, run.training) >= thresholds.SATURATED):
             return None
-        evidence = f"The input pipeline took {min(1, share):.0%} of this node's CPU time away from training."
+        evidence = f"The input pipeline competed with training for this node's CPU {share:.0%} of the time."
     else:
         if not stats:
             share = _sampled_input_wait(run, name)
@@ -164,8 +164,7 @@ def _slow_pipeline(run: View, name: str) -> Candidate | None:
             share = 0
         if not share:
             return None
-        evidence = f"Training waited for its input {share:.0%} of the time"
-        evidence += f", and took {stats.per_second:.2g} steps a second." if stats and stats.per_second else "."
+        evidence = f"Training waited for its input {share:.0%} of the time."
 
     cause = _slowest_in_pipeline(run, name)
     return candidate(
@@ -186,8 +185,11 @@ def _counted_input_wait(run: View, name: str) -> float:
         return 0
     seconds = steps.last.input_seconds - steps.first.input_seconds
     fetches = max(1, steps.last.calls or steps.last.steps or 0)
+    if seconds / fetches < thresholds.MIN_WAIT_SECONDS:
+        return 0
     share = steps.share_in_input
-    return share if share >= thresholds.BOUND_SHARE and seconds / fetches >= thresholds.MIN_WAIT_SECONDS else 0
+    outlasts_steps = steps.last.calls and share >= max(steps.share_in_graphs, thresholds.INPUT_SHARE)
+    return share if share >= thresholds.BOUND_SHARE or outlasts_steps else 0
 
 
 def _pipeline_pauses(run: View, name: str) -> Candidate | None:
@@ -281,7 +283,9 @@ def _slowest_in_pipeline(run: View, name: str) -> Cause:
     for trace in [*profile.traces(name, span), *profile.pause_traces(name)]:
         for path, seconds in trace.stages.items():
             stage = path.rpartition("::")[2]  # of a path such as "Root::Prefetch::Map"
-            if "Prefetch" not in stage:  # a prefetch only waits for another thread
+            # A prefetch only waits for another thread, and so does the generator that a strategy reads through.
+            only_waits = "Prefetch" in stage or (stage == "Generator" and not _stage_line(run, stage))
+            if not only_waits:
                 stages.append((stage, seconds))
     if not stages:
         return Cause("", profile.driving_line(name, span), _SLOW_INPUT_OPS_ADVICE)

@@ -4,6 +4,7 @@ A script's counters give exactly how its time divides between graphs, tf.data an
 samples, divide the time in graphs further. `tfrig train` times its workers itself.
 """
 
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -14,8 +15,11 @@ from tfrig.common.profile import OpTrace, TimeParts
 from tfrig.common.steps import StepLog, is_synchronous
 from tfrig.common.timeline import WorkerTime
 from tfrig.findings import thresholds
-from tfrig.findings.script_profile import Floats, Span
+from tfrig.findings.script_profile import Floats, Span, traced_seconds
 from tfrig.findings.view import View
+
+#: The tf.data stages that mostly wait for other threads. A strategy reads its batches through a Generator.
+_WAITING_STAGE = re.compile(r"Root|Model|Prefetch|Parallel|MapAndBatch|Generator")
 
 
 class Shares(NamedTuple):
@@ -59,13 +63,29 @@ def shares_by_worker(run: View) -> dict[str, Shares]:
         span = run.profile.training_of(name)
         if run.is_throttled(name, span):  # a quota's stalls fall between the ops, and would pass for communication
             communication = min(shares.communication, max(0, 1 - run.load(name, span)))
-            by_worker[name] = shares._replace(communication=communication).completed()
+            shares = shares._replace(communication=communication).completed()
+        # A pipeline that takes the CPU holds up the exchange. Count only the part that can overlap nothing else.
+        hidden = pipeline_load(run, name) - (1 - shares.communication)
+        if hidden > 0:
+            shares = shares._replace(input=shares.input + hidden, communication=shares.communication - hidden)
+        by_worker[name] = shares
     if is_synchronous(run.profile.steps.values()) and len(by_worker) == len(nodes) > 1:
         # An all-reduce lasts until the slowest worker has joined it. Only that worker's time in it is all transfer.
         transfer = min(shares.communication for shares in by_worker.values())
         for name, shares in by_worker.items():
             by_worker[name] = shares._replace(communication=transfer, waiting=shares.communication - transfer)
     return by_worker
+
+
+def pipeline_load(run: View, name: str) -> float:
+    """Return the share of a node's CPUs on which tf.data stages were at work, or 0 if it had CPU time to spare."""
+    span = run.profile.training_of(name)
+    traces = [trace for trace in run.profile.traces(name, span) if trace.steps]
+    if not traces or not run.demand(name, span) >= thresholds.SATURATED:
+        return 0
+    stages = [(path.rpartition("::")[2], seconds) for trace in traces for path, seconds in trace.stages.items()]
+    working = sum(seconds for stage, seconds in stages if not _WAITING_STAGE.match(stage))
+    return min(1, working / traced_seconds(traces) / max(1, run.allowed_cpus(name, span)))
 
 
 def mean_shares(by_worker: dict[str, Shares]) -> Shares:

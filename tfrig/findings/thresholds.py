@@ -66,6 +66,9 @@ MIN_ERROR_CUT = 0.01
 
 #: A line is named as the cause of a wait for input when it takes this share of the time.
 LINE_SHARE = 0.25
+#: A wait for input that is longer than the steps themselves counts from this share of the time. It shows only part of
+#: the cost: a pipeline also slows the loop's Python, and a distributed iterator waits for the other workers' batches.
+INPUT_SHARE = 0.25
 #: Fetching a batch that is ready takes up to this long.
 MIN_WAIT_SECONDS = 0.002
 #: Calling a step from Keras takes up to this long.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -70,10 +71,21 @@ class Pipelines:
                 self._unbatched.add(id(dataset))
             elif kind == "Cache" and dataset._filename.shape.rank == 0 and static_value(dataset._filename):
                 kind = "FileCache"
+            if self._is_made_by_strategy(caller):
+                return
             line = self._code.innermost_line(caller)
             if line and len(self._stages) < STAGES_KEPT and {"kind": kind, **line} not in self._stages:
                 self._stages.append({"kind": kind, **line})
                 self._shared.write_json("stages", self._stages)
+
+    def _is_made_by_strategy(self, caller: FrameType) -> bool:
+        """Return whether tf.distribute is adding a stage, and not the user's code, which it may have called."""
+        for frame, _ in traceback.walk_stack(caller):
+            if self._code.name(frame.f_code.co_filename):
+                return False
+            if frame.f_globals.get("__name__") == _DISTRIBUTE_MODULE:
+                return True
+        return False
 
     def _on_split_dataset(self, dataset: Any, _: FrameType) -> None:
         self._splits.add(getattr(dataset, "_num_replicas_in_sync", None) or 1)
