@@ -29,7 +29,15 @@ from tfrig.host.console import say, say_if_slow
 from tfrig.host.machine_checks import check_system
 from tfrig.host.paths import StrPath, given, real_path, require_utf8
 from tfrig.host.project import Project
-from tfrig.options import RunOptions, SweepOptions, TrainOptions, declared, documents_options, with_defaults
+from tfrig.options import (
+    NOT_FOR_SWEEP,
+    RunOptions,
+    SweepOptions,
+    TrainOptions,
+    declared,
+    documents_options,
+    with_defaults,
+)
 from tfrig.plan.compose_file import PACKAGED, find_compose_file, read_compose_file
 from tfrig.plan.request import Plan, Shape
 from tfrig.plan.script_plan import ScriptPlan
@@ -216,7 +224,7 @@ class Cluster:
             ]
         sizes = choose_sizes(workers, ps, runtime.worker_capacity(self._shape))
         if sizes.forecast_workers and not runtime.shapes_links:
-            say("Forecasts need Docker's network counters, so only the sizes that this machine holds are given.")
+            say("Forecasts need Docker's network counters, so only the sizes that fit on this machine are given.")
         largest = max(sizes.measured)
 
         def start(size: Size) -> Run:
@@ -318,10 +326,7 @@ def _check_sweep_options(script: StrPath | None, options: SweepOptions) -> bool:
         raise InputError("Name the script to sweep, a module with -m, or a model with --model.")
     applying = set(declared(RunOptions)) if is_script else {*declared(TrainOptions), "stop_after_seconds"}
     for name, flag in declared(SweepOptions).items():
-        if (
-            name not in applying - {"cluster_spec", "resume", "profile", "show", "evaluator"}
-            and options.get(name) != flag.default
-        ):
+        if name not in applying - NOT_FOR_SWEEP and options.get(name) != flag.default:
             subject = "a script" if is_script else "a model"
             raise InputError(f"{flag.spelling(name)} does not apply to a sweep of {subject}. Leave it out.")
     if options["on"] == "single":

@@ -151,9 +151,9 @@ def small_data(tmp_path_factory, mnist):
 
 @pytest.fixture(scope="session")
 def numbered(tmp_path_factory):
-    """For counting_model.py."""
+    """For counting_model.py. The labels are easy to learn, so that no stalled loss sends a run back to its start."""
     path, x = tmp_path_factory.mktemp("data") / "numbered.npz", np.arange(NUMBERED, dtype=np.float32)[:, None]
-    np.savez(path, x_train=x, y_train=np.sin(x / 100), x_test=x[:10], y_test=np.sin(x[:10] / 100))
+    np.savez(path, x_train=x, y_train=x / NUMBERED, x_test=x[:10], y_test=x[:10] / NUMBERED)
     return path
 
 

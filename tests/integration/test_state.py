@@ -36,6 +36,7 @@ def test_a_worker_with_a_new_cpu_set_gets_a_new_server_and_keeps_its_optimizer(q
             await_work(run, "worker-2")
             result = run.stop()
     assert events(result) == [("worker-joined", "worker-2")]
+    assert result.events[0].detail.startswith("worker-2 restarted on CPU")
     assert steps_by_optimizer(run.folder) == [node.examples // 50 for node in result.nodes if node.role == "worker"]
     assert_exact(run.folder)
 

@@ -15,6 +15,7 @@ from tfrig.common.job import Address, Training
 from tfrig.common.network_link import parse_link
 from tfrig.common.protocol import Launch, endpoint
 from tfrig.common.result import Role
+from tfrig.common.text import format_size
 from tfrig_ps.server import start_server
 from tfrig_trainer.channel import Channel
 from tfrig_trainer.graphs.cluster_exchange import ClusterExchange
@@ -257,13 +258,15 @@ class TrainingRun:
         result = self._recorder.result
         result.config = result.config | asdict(settings) | {"local_steps": settings.local_steps or "auto"}
         alive = len(self._directory.alive("worker"))
-        workers = f"{alive} of {nodes.workers}" if alive < nodes.workers else alive
+        length = "1 epoch" if settings.epochs == 1 else f"{settings.epochs} epochs"
+        size = format_size(max(alive, nodes.workers), nodes.ps)
+        if alive < nodes.workers:
+            size = f"{alive} of {size}"
+        self._recorder.say(f"Training {Path(settings.model).name} on {result.dataset} for {length}, with {size}.")
         steps = self._outer.local_steps(alive or 1)
-        noun = "step" if steps == 1 else "steps"
-        self._recorder.say(
-            f"Training {Path(settings.model).name} on {result.dataset}: epochs {settings.epochs}, "
-            f"workers {workers}, ps {nodes.ps}, {settings.mode}, up to {steps} local {noun}."
-        )
+        timing = "synchronously" if settings.mode == "sync" else "asynchronously"
+        interval = "every step" if steps == 1 else f"up to {steps} steps"
+        self._recorder.say(f"Weights are exchanged {timing}, after {interval}.")
         backoffs = len(self._saved.header.losses.backoffs) if self._saved else 0
         note_outer_optimizer(replace(self._outer, backoffs=backoffs), alive, self._recorder)
         if self._saved:

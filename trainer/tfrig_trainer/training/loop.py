@@ -348,8 +348,8 @@ def _go_back(seen: str, ledger: Ledger, checkpoints: Checkpoints, recorder: Reco
     checkpoints.go_back()
     start = checkpoints.latest
     detail = (
-        f"{seen}, perhaps through the momentum of --merge auto. Training goes back to an earlier checkpoint and on "
-        f"with less; {ledger.done - start.header.examples:,} examples are redone."
+        f"{seen}, perhaps through the momentum of --merge auto. Training restarts from an earlier checkpoint with "
+        f"less momentum; {ledger.done - start.header.examples:,} examples are redone."
     )
     recorder.event("merge-fell-back", None, detail)
     if ends:

@@ -223,7 +223,7 @@ def note_outer_optimizer(outer: OuterOptimizer, workers: int, recorder: Recorder
 
 def describe_outer_optimizer(outer: OuterOptimizer, workers: int) -> str:
     if workers == 1:
-        return "With 1 worker, --merge auto changes nothing."
+        return "With 1 worker, there are no updates to average."
     momentum = momentum_for(outer.peak_scale(workers))
     if outer.backoffs:
         lowered = f"lowered to {momentum:.2g}" if momentum else "turned off"

@@ -33,6 +33,7 @@ class _Worker:
     cpus: list[int] | None  # when its server started
     connecting: Future[None] | None
     call_since: float | None  # None while it is idle
+    is_restart: bool = False  # whether it replaces a server of the same node, after a change of CPUs
     call_steps: int = 1
     last_call_seconds: float = 0.0
     handing_over: Future[Arrays] | None = None  # its optimizer's state, for the server that replaces this one
@@ -149,6 +150,7 @@ class WorkerPool:
                 optimizer = worker.handing_over.result()
                 self._exchange.disconnect(node)
                 self._connect(node, optimizer)
+                self._workers[node].is_restart = True
                 return
         except CallFailed as failure:
             self.fail(node, failure)
@@ -189,7 +191,8 @@ class WorkerPool:
         self._recorder.set_examples(ledger.done, ledger.total, ledger.by_worker, ledger.steps)
         if node not in self._expected:
             where = f" on CPU {format_cpus(worker.cpus)}" if worker.cpus else ""
-            self._recorder.event("worker-joined", name, f"{name} joined the run{where}.")
+            action = "restarted" if worker.is_restart else "joined the run"
+            self._recorder.event("worker-joined", name, f"{name} {action}{where}.")
         self._expected.pop(node, None)
 
     def _report(self, node: NodeClient, loss: NodeLoss) -> None:
