@@ -12,7 +12,9 @@ from faulty_scripts import CASES, recorded
 from tfrig.common.profile import Profile, VariableBatch
 from tfrig.common.result import Event
 from tfrig.findings import find
-from tfrig.findings.forecast import measure_traffic
+from tfrig.findings.coverage import coverage
+from tfrig.findings.forecast import NoForecast, measure_traffic
+from tfrig.findings.scaling import measure_step
 from tfrig.findings.view import View
 from tfrig.report import render_report
 from tfrig.report.perfetto import chrome_trace
@@ -75,6 +77,18 @@ def test_a_wait_for_input_under_half_of_the_time_is_found_if_it_outlasts_the_ste
 def test_a_pipeline_that_takes_the_cpu_during_the_all_reduce_is_not_taken_for_slow_communication():
     assert [finding.code for finding in find(*recorded("batching_in_background"))] == ["input-bound"]
     assert find(*recorded("batching_in_background.control")) == []
+
+
+def test_a_trace_from_before_the_cache_was_full_does_not_speak_for_the_run():
+    run = View(*recorded("traced_while_cache_fills"))
+    assert find(run.result, run.timeline) == []
+    assert "slow input" not in coverage(run).examined
+    with pytest.raises(NoForecast, match="no op of its steps was traced"):
+        measure_step(run)
+
+
+def test_a_map_that_tensorflow_fuses_with_a_batch_is_found_at_its_line():
+    assert [finding.where for finding in find(*recorded("distributed_map_and_batch"))] == ["train.py:16"]
 
 
 def test_a_strategys_own_generator_is_not_named_as_the_slowest_stage():

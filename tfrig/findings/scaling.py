@@ -51,7 +51,7 @@ def measure_step(run: View) -> Step:
     traffic = measure_traffic(run)
     span = traffic.span
     by_worker = shares_by_worker(run)
-    if not by_worker:
+    if not any(shares.compute for shares in by_worker.values()):
         raise NoForecast("no op of its steps was traced")
     shares = mean_shares(by_worker)
     link = given_link(run)

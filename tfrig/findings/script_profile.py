@@ -311,9 +311,24 @@ class ScriptProfile:
         return list(dict.fromkeys(trace.node for trace in self._profile.traces))
 
     def traces(self, node: str, span: Span) -> list[OpTrace]:
-        """Return the node's traces whose middle lies in the span."""
+        """Return the node's traces whose middle lies in the span, except those of pauses and of a warm-up."""
         own = [trace for trace in self._profile.traces if trace.node == node and not trace.in_pause]
-        return [trace for trace in own if span.contains(trace.start + trace.seconds / 2)]
+        in_span = [trace for trace in own if span.contains(trace.start + trace.seconds / 2)]
+        return [trace for trace in in_span if not self._is_in_warm_up(trace)]
+
+    def _is_in_warm_up(self, trace: OpTrace) -> bool:
+        """Return whether the steps up to an early trace were far slower than the rest, as while a cache() fills."""
+        steps = self.steps.get(trace.node) or next(iter(self.steps.values()), None)
+        if not steps or trace.start < steps.first.at:
+            return False
+        split = next((count for count in steps.counts if count.at >= trace.start + trace.seconds), steps.last)
+        seconds_before = split.at - steps.first.at
+        seconds_after = steps.last.at - split.at
+        if seconds_before >= seconds_after:
+            return False
+        rate_before = (split.calls - steps.first.calls) / seconds_before
+        rate_after = (steps.last.calls - split.calls) / seconds_after
+        return rate_after > thresholds.PAUSE_FACTOR * rate_before
 
     def pause_traces(self, node: str) -> list[OpTrace]:
         """Return the traces that were taken of a node when the steps had paused, and before they ended for good."""

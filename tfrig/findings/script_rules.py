@@ -213,7 +213,7 @@ def _pipeline_pauses(run: View, name: str) -> Candidate | None:
 
 def _stage_line(run: View, traced_name: str) -> Stage | None:
     """Return the line of the stage that traces call "ShuffleV3", say, if only one line adds such a stage."""
-    kind = re.sub(r"V\d+$|AndRepeat|^Parallel|^Memory|Impl$", "", traced_name)
+    kind = re.sub(r"V\d+$|AndRepeat|AndBatch|^Parallel|^Memory|Impl$", "", traced_name)
     stages = [stage for stage in run.timeline.profile.stages if stage.kind.removeprefix("Parallel") == kind]
     return stages[0] if len(stages) == 1 else None
 

@@ -29,6 +29,8 @@ EARLY_SECONDS = 10.0
 UNCOUNTED_PAUSE_SECONDS = 4.0
 #: A trace is this many calls long, so that at least two lie wholly in it.
 CALLS_IN_A_TRACE = 3.2
+#: Trace again at once when the steps have become this many times as fast, as they do once a cache() is full.
+SPEED_UP = 2.0
 #: The steps have paused when none has ended for this long, and for that many calls' time. Counts are up to 0.5 s old.
 PAUSED_SECONDS = 0.75
 PAUSED_CALLS = 4
@@ -134,6 +136,7 @@ class Tracer:
         """Trace while steps are running, in a few of their pauses, and whenever all tasks are idle."""
         schedule = TraceSchedule()
         due_at = 0.0
+        traced_call_seconds = 0.0  # the rhythm at the last trace of steps
         uncounted_due_at = time.monotonic() + UNCOUNTED_PAUSE_SECONDS
         traced_pauses: set[float] = set()  # by the end of the step before each
         workers = sum(task.job == "worker" for task in self._tasks)
@@ -156,11 +159,12 @@ class Tracer:
                 else:
                     continue
                 uncounted_due_at = time.monotonic() + UNCOUNTED_PAUSE_SECONDS
-            elif time.monotonic() >= due_at:
+            elif time.monotonic() >= due_at or SPEED_UP * rhythm.call_seconds < traced_call_seconds:
                 seconds = min(MAX_TRACE_SECONDS, max(schedule.trace_seconds, CALLS_IN_A_TRACE * rhythm.call_seconds))
                 traces = self._trace(running, seconds, in_pause=False)
                 schedule = schedule._replace(trace_seconds=seconds).after(traces)
                 due_at = time.monotonic() + schedule.pause_seconds
+                traced_call_seconds = rhythm.call_seconds
 
     def _trace(self, running: Sequence[Task], seconds: float, in_pause: bool) -> list[OpTrace]:
         """Take and record one round of traces. If there can be no more, say why and stop."""
