@@ -168,8 +168,8 @@ class TrainOptions(TypedDict, total=False):
         Flag(
             str,
             Section.TRAINING,
-            "How many steps a worker takes before it sends its update (local SGD). 1 is classic parameter-server "
-            "training. [default: auto]",
+            "How many steps a worker takes before it sends its update (local SGD). 1 with --merge average is classic "
+            "parameter-server training. [default: auto]",
             "N|auto",
         ),
     ]

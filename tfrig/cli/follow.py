@@ -22,7 +22,7 @@ _ACTIVITIES = {
     "checkpoint": "saving a checkpoint",
     "validation": "validating",
     "evaluation": "evaluating the model",
-    "recovery": "restoring the last checkpoint",
+    "recovery": "waiting for the ps and restoring the last checkpoint",
 }
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tfrig.common.profile import OpTrace, Origin, StackSample
 from tfrig.common.stacks import Activity, Frame, Stack
-from tfrig.common.steps import StepLog
+from tfrig.common.steps import StepCount, StepLog
 from tfrig.common.timeline import Timeline
 from tfrig.findings import thresholds
 
@@ -113,6 +113,12 @@ class Flow(NamedTuple):
 
 def traced_seconds(traces: list[OpTrace]) -> float:
     return sum(trace.seconds for trace in traces)
+
+
+def _steps_per_second(start: StepCount, end: StepCount) -> float:
+    """Return the rate of a task's calls between two counts, or that of its steps if it trains eagerly."""
+    taken = (end.calls - start.calls) or (end.steps or 0) - (start.steps or 0)
+    return taken / (end.at - start.at)
 
 
 def _step_count(trace: OpTrace) -> int:
@@ -317,18 +323,16 @@ class ScriptProfile:
         return [trace for trace in in_span if not self._is_in_warm_up(trace)]
 
     def _is_in_warm_up(self, trace: OpTrace) -> bool:
-        """Return whether the steps up to an early trace were far slower than the rest, as while a cache() fills."""
+        """Return whether the steps up to an early trace were far slower than the rest, as while a cache fills."""
         steps = self.steps.get(trace.node) or next(iter(self.steps.values()), None)
         if not steps or trace.start < steps.first.at:
             return False
-        split = next((count for count in steps.counts if count.at >= trace.start + trace.seconds), steps.last)
-        seconds_before = split.at - steps.first.at
-        seconds_after = steps.last.at - split.at
-        if seconds_before >= seconds_after:
+        before = next(count for count in reversed(steps.counts) if count.at <= trace.start)
+        after = next((count for count in steps.counts if count.at > trace.start + trace.seconds), steps.last)
+        if after.at - steps.first.at >= steps.last.at - after.at:
             return False
-        rate_before = (split.calls - steps.first.calls) / seconds_before
-        rate_after = (steps.last.calls - split.calls) / seconds_after
-        return rate_after > thresholds.PAUSE_FACTOR * rate_before
+        early_rate = max(_steps_per_second(steps.first, after), _steps_per_second(before, after))
+        return _steps_per_second(after, steps.last) > thresholds.PAUSE_FACTOR * early_rate
 
     def pause_traces(self, node: str) -> list[OpTrace]:
         """Return the traces that were taken of a node when the steps had paused, and before they ended for good."""

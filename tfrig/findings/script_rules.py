@@ -151,7 +151,10 @@ def _slow_pipeline(run: View, name: str) -> Candidate | None:
         share = counted
         evidence = f"Training waited for its input {share:.0%} of the time."
     elif stats and stats.input_share < thresholds.BOUND_SHARE:
-        share = min(1, max(sum(_pipeline_cpu_by_line(run, name).values()), pipeline_load(run, name)))
+        share = min(1, sum(_pipeline_cpu_by_line(run, name).values()))
+        load = pipeline_load(run, name)
+        if load - stats.compute_share >= thresholds.LINE_SHARE:  # beside ops that compute, a stage may only be blocked
+            share = max(share, load)
         if not (share >= thresholds.BOUND_SHARE and run.demand(name, run.training) >= thresholds.SATURATED):
             return None
         evidence = f"The input pipeline competed with training for this node's CPU {share:.0%} of the time."

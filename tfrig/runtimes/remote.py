@@ -127,7 +127,7 @@ def server_environment(job: str) -> dict[str, str]:
 def trainer_environment(spec: ClusterSpec) -> dict[str, str]:
     """Return the variables that give the trainer its TensorFlow, which is the CUDA build if a worker has a GPU.
 
-    A session's master places ops by its own kernels: https://github.com/tensorflow/tensorflow/issues/1850
+    A script's chief places ops by its own kernels: https://github.com/tensorflow/tensorflow/issues/1850
     """
     if not _has_cuda_wheels():
         return tensorflow_environment()

@@ -72,7 +72,7 @@ class TrainingRun:
             )
             batch_size = self._settings.worker_batch_size
             cudnn = all_workers_have_cudnn(directory.nodes)
-            compiled_steps = 0 if tables else self._compiled_steps()
+            compiled_steps = self._compiled_steps(has_tables=bool(tables))
             self._step = trace_step(recipe, layout, batch_size, compiled_steps, self._outer, tables, cudnn)
             recorder.result.classes = class_names(recipe, training.classes)
             self._scorer = Scorer(recipe)
@@ -239,17 +239,18 @@ class TrainingRun:
             return losses.model_copy(update={"best_window": None, "since_best": []})
         return losses
 
-    def _compiled_steps(self) -> int:
+    def _compiled_steps(self, has_tables: bool) -> int:
         """Return the most steps in a chunk, for XLA to compile the loop over them, or 0 to go without XLA."""
         nodes = self._directory.nodes
         settings = self._settings
-        # XLA cannot read data in main memory from a GPU, so it is left out where a worker may have one.
+        obstacle = "it has a large embedding" if has_tables else None
         if nodes.gpus or any(address.has_gpu for address in nodes.addresses):
-            return 0
+            obstacle = "a worker has a GPU"  # from which XLA cannot read the data in main memory
         batches = math.ceil(len(self._recipe.train) / settings.worker_batch_size)
         auto_steps = MAX_AUTO_STEPS if settings.mode == "sync" else MAX_LENGTHENED_STEPS
         steps = min(settings.local_steps or auto_steps, batches)
-        return steps if uses_xla(self._recipe, steps, batches * self._recipe.epochs, self._recorder.say) else 0
+        worker_steps = batches * self._recipe.epochs / max(1, nodes.workers)
+        return steps if uses_xla(self._recipe, steps, worker_steps, self._recorder.say, obstacle) else 0
 
     def _describe_settings(self) -> None:
         """Record the settings in the result, and tell the user how the run will train."""

@@ -19,7 +19,7 @@ from tfrig_trainer.graphs.local_steps import Step
 from tfrig_trainer.graphs.primitives import PS_JOB, WORKER_JOB, Session
 from tfrig_trainer.graphs.ps import PsGraph, ShardOps, Shards
 from tfrig_trainer.graphs.sparse import TableStore
-from tfrig_trainer.graphs.worker import FIGURES, ConnectionGraph, WorkerConnection, encode_request, op_costs
+from tfrig_trainer.graphs.worker import FIGURES, WorkerConnection, WorkerGraph, encode_request, op_costs
 from tfrig_trainer.models.dataset_stream import Stream
 from tfrig_trainer.nodes.call_thread import CallThread
 from tfrig_trainer.nodes.directory import NodeDirectory, ServerPool
@@ -67,7 +67,7 @@ class ClusterExchange:
         if self._shards.rows:
             self._tables = TableStore(self._shards.rows, self._graph.graph, self._run_on_ps)
         self._session: Session
-        self._worker_graphs: dict[bool, ConnectionGraph] = {}  # by whether the worker has a GPU
+        self._worker_graphs: dict[bool, WorkerGraph] = {}  # by whether the worker has a GPU
         self._connections: dict[NodeClient, WorkerConnection] = {}
         self._keys = itertools.count()
         self._calls: dict[Attempt, tuple[int, Future[Any]]] = {}  # with the key that each stages under
@@ -80,6 +80,8 @@ class ClusterExchange:
     # Training, and reading and writing the weights.
 
     def submit(self, attempt: Attempt) -> Future[ChunkStats]:
+        for unwanted in [key for key, call in self._unwanted.items() if call.done()]:
+            self._drop(unwanted)
         key = next(self._keys)
         started = time.monotonic()
         connection = self._connections[attempt.worker]
@@ -119,8 +121,6 @@ class ClusterExchange:
             calls = [([commit], {graph.commits: commits})]
         for targets, feeds in calls:
             self._await_ps(self._ps_thread.submit(partial(self._session.run_directly, targets, feeds)))
-        for key in [key for key, call in self._unwanted.items() if call.done()]:
-            self._drop(key)
 
     def discard(self, attempt: Attempt) -> None:
         key, call = self._calls.pop(attempt)
@@ -176,17 +176,18 @@ class ClusterExchange:
         )
         gpu = gpu_slot is not None
         if gpu not in self._worker_graphs:
-            self._worker_graphs[gpu] = ConnectionGraph(self._shards, self._step, gpu)
+            self._worker_graphs[gpu] = WorkerGraph(self._shards, self._step, gpu)
         connection = WorkerConnection(worker.address.name, self._worker_graphs[gpu], gpu_slot)
         self._connections[worker] = connection
         task = next(_task_indexes)
+        is_traced = len(self._connections) == 1  # one worker's ops stand for all
         key = next(self._keys)  # the warm-up stages a change, which is not wanted
 
         def set_up() -> None:
             server.result()
             address = endpoint(worker.address.host, worker.address.port)
             session = Session(connection.graph.graph, self._ps_addresses, (task, address))
-            trace = connection.set_up(session, optimizer or [], key, trace=task == 0)
+            trace = connection.set_up(session, optimizer or [], key, trace=is_traced)
             tasks = {f"{PS_JOB}/{index}": holder.name for index, holder in enumerate(self._holders)}
             tasks[f"{WORKER_JOB}/{task}"] = worker.address.name
             self._recorder.timeline.ops = op_costs(trace, tasks) or self._recorder.timeline.ops

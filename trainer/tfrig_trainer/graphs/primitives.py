@@ -107,6 +107,8 @@ class Session(tf.compat.v1.Session):
 
         The session must have run before, and each feed must have its placeholder's dtype.
         """
+        # These are private APIs of TensorFlow 2.22, as BaseSession._do_run uses them.
+        # https://github.com/tensorflow/tensorflow/blob/master/tensorflow/python/client/session.py
         inputs = {tensor._as_tf_output(): value for tensor, value in feeds.items()}
         outputs = [tensor._as_tf_output() for tensor in fetches]
         return list(self._call_tf_sessionrun(None, inputs, outputs, [op._c_op for op in targets], None))

@@ -66,6 +66,8 @@ def add_momentum(shard: Any, velocity: Any, total: Any, decay: Any, momentum: An
 
     velocity += total - decay * velocity
     shard += momentum * velocity
+
+    The caller then adds ``total`` to the shard as well, which makes it Nesterov momentum.
     """
     decay = tf.cast(decay, total.dtype)
     momentum = tf.cast(momentum, total.dtype)

@@ -151,23 +151,6 @@ def _call(function: Any, arguments: list[Any], name: str) -> list[Any]:
     return list(ops.StatefulPartitionedCall(args=arguments, Tout=types, f=function, name=name))
 
 
-class WorkerGraph:
-    """A graph that pulls, trains and stages. One serves all workers of the same kind."""
-
-    def __init__(self, shards: ShardOps, step: Step, gpu: bool) -> None:
-        self.graph = tf.Graph()
-        cpu = worker_device()
-        compute = worker_device("GPU") if gpu else cpu
-        with self.graph.as_default(), tf.device(cpu):
-            self.replica = Replica(shards, step, cpu, compute)
-            self.request = placeholder(tf.int32, [None])
-            self.key = placeholder(tf.int64, [])
-            self.figures, change, by_rows = self.replica.train(self.request, shards.pull())
-            stage_vectors = shards.stage(self.key, change)
-            stage_rows = shards.rows.stage(self.key, by_rows) if shards.rows else []
-            self.stage = tf.group(stage_vectors, stage_rows)
-
-
 class _StateVariable:
     """The ops that read and write one variable of a worker's state.
 
@@ -210,15 +193,26 @@ class _StateVariable:
         return value
 
 
-class ConnectionGraph(WorkerGraph):
-    """A WorkerGraph that also has the ops to send a worker its data and state, to read that state, and to clear up."""
+class WorkerGraph:
+    """The ops that pull, train and stage, and those that set a worker up, read its state and clear up.
+
+    One graph serves all workers of the same kind.
+    """
 
     def __init__(self, shards: ShardOps, step: Step, gpu: bool) -> None:
-        super().__init__(shards, step, gpu)
+        self.graph = tf.Graph()
         self.step = step
         self.gpu = gpu
-        replica = self.replica
-        with self.graph.as_default(), tf.device(worker_device()):
+        cpu = worker_device()
+        with self.graph.as_default(), tf.device(cpu):
+            replica = Replica(shards, step, cpu, worker_device("GPU") if gpu else cpu)
+            self.request = placeholder(tf.int32, [None])
+            self.key = placeholder(tf.int64, [])
+            self.figures, change, by_rows = replica.train(self.request, shards.pull())
+            stage_vectors = shards.stage(self.key, change)
+            stage_rows = shards.rows.stage(self.key, by_rows) if shards.rows else []
+            self.stage = tf.group(stage_vectors, stage_rows)
+
             self.state = [
                 _StateVariable(handle, step.state[i], step.row_slots.get(i)) for i, handle in enumerate(replica.state)
             ]
@@ -260,12 +254,14 @@ class ConnectionGraph(WorkerGraph):
 class WorkerConnection:
     """The trainer's session with one worker. Its calls run in turn, on a thread that can be abandoned."""
 
-    def __init__(self, name: str, graph: ConnectionGraph, gpu_slot: int | None) -> None:
+    def __init__(self, name: str, graph: WorkerGraph, gpu_slot: int | None) -> None:
         self.graph = graph
         self.gpu_slot = gpu_slot
         self._name = name
         self.session: Session
         self._thread = CallThread()
+        self._is_closed = False
+        self._has_written = False  # whether the worker has variables of this connection's
         self._cursor: tuple[int, int] | None = None  # the epoch and the example that the worker's stream gives next
 
     def call(self, work: Callable[[], T]) -> Future[T]:
@@ -295,6 +291,11 @@ class WorkerConnection:
         self.session = session
         graph = self.graph
         step = graph.step
+        # The first call waits for a server. If the worker was lost meanwhile, that server is another connection's.
+        session.run(graph.reaches_weights)
+        if self._is_closed:
+            raise CallFailed("the worker was replaced before it was set up")
+        self._has_written = True
         if graph.gpu and not any(WORKER_JOB in d.name and d.device_type == "GPU" for d in session.list_devices()):
             raise InputError(
                 f"{self._name} was given a GPU, and its TensorFlow does not see one. "
@@ -349,7 +350,8 @@ class WorkerConnection:
         return [variable.whole(value) for variable, value in zip(variables, fetched, strict=True)]
 
     def close(self) -> Future[None]:
-        closed = self._thread.submit(lambda: self.session.end(self.graph.clear))
+        self._is_closed = True
+        closed = self._thread.submit(lambda: self.session.end(self.graph.clear if self._has_written else None))
         self._thread.close()
         return closed
 

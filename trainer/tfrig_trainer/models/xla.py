@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 
 #: XLA gains nothing on a loop of dense steps that is shorter than this.
 MIN_DENSE_STEPS = 32
-#: Compiling takes seconds, which a run with fewer steps does not win back. A recurrent step gains the most.
-MIN_RUN_STEPS = 8000
-MIN_RECURRENT_RUN_STEPS = 1000
+#: Compiling takes each worker seconds, which it does not win back in fewer steps. A recurrent step gains the most.
+MIN_WORKER_STEPS = 4000
+MIN_RECURRENT_WORKER_STEPS = 500
 #: The types of ops that XLA makes slow, whose shapes it must pad, or that it leaves out although the user wants them.
 _UNSUITED_OPS = re.compile(r"Conv[23]D|DepthwiseConv|^Where$|^Unique|^Assert$|^CheckNumerics|^Print")
 _DENSE_LAYERS = (keras.Model, layers.InputLayer, layers.Flatten, layers.Reshape, layers.Rescaling, layers.Dense)
@@ -47,17 +47,22 @@ def noting_automatic_choice() -> Iterator[list[Any]]:
         yield models
 
 
-def uses_xla(recipe: Recipe, chunk_steps: int, run_steps: float, say: Callable[[str], None]) -> bool:
-    """Return whether to compile the steps: as the user chose with `jit_compile`, or else if that pays."""
+def uses_xla(
+    recipe: Recipe, chunk_steps: int, worker_steps: float, say: Callable[[str], None], obstacle: str | None = None
+) -> bool:
+    """Return whether to compile the steps: as the user chose with `jit_compile`, or else if that pays.
+
+    ``worker_steps`` is how many steps one worker takes in the run. ``obstacle`` is a reason why XLA cannot be used.
+    """
     if recipe.jit_compile is False:
         return False
-    if recipe.jit_compile is None and _is_plain_dense(recipe):
-        return chunk_steps >= MIN_DENSE_STEPS
     if isinstance(recipe.train, Stream):
         obstacle = "its data is a stream"
-    else:
+    if not obstacle:
+        if recipe.jit_compile is None and _is_plain_dense(recipe):
+            return chunk_steps >= MIN_DENSE_STEPS
         try:
-            return _check_step(recipe, run_steps)
+            return _check_step(recipe, worker_steps)
         except Exception:  # an error of the model's own comes again when its step is traced
             log.debug("XLA cannot compile the model", exc_info=True)
             obstacle = "XLA cannot compile one of its ops"
@@ -66,27 +71,29 @@ def uses_xla(recipe: Recipe, chunk_steps: int, run_steps: float, say: Callable[[
     return False
 
 
-def _check_step(recipe: Recipe, run_steps: float) -> bool:
+def _check_step(recipe: Recipe, worker_steps: float) -> bool:
     """Return whether XLA is wanted for the step, and raise if it then cannot translate it. This runs nothing."""
+    model = recipe.model
     is_automatic = recipe.jit_compile is None
-    is_recurrent = any(isinstance(layer, layers.RNN) for layer in all_layers(recipe.model))
-    min_steps = MIN_RECURRENT_RUN_STEPS if is_recurrent else MIN_RUN_STEPS
-    if is_automatic and (run_steps < min_steps or not _has_valid_ids(recipe)):
+    is_recurrent = any(isinstance(layer, layers.RNN) for layer in all_layers(model))
+    if is_automatic and worker_steps < (MIN_RECURRENT_WORKER_STEPS if is_recurrent else MIN_WORKER_STEPS):
         return False
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_weights)
     step = tf.function(partial(_trial_step, recipe), autograph=False, jit_compile=True)
     batch = [tf.constant(array[:2]) for array in recipe.train.arrays]
     if is_automatic:
-        op_types = _op_types(step.get_concrete_function(*batch))
-        if any(map(_UNSUITED_OPS.search, op_types)):
+        nodes = _graph_nodes(step.get_concrete_function(*batch))
+        if any(_UNSUITED_OPS.search(node.op) for node in nodes) or not _has_only_valid_lookups(recipe, nodes):
             return False
-        if not is_recurrent and any("Random" in op_type for op_type in op_types):
+        if not is_recurrent and any("Random" in node.op for node in nodes):
             return False
     step.experimental_get_compiler_ir(*batch)("hlo")
     return True
 
 
 def _trial_step(recipe: Recipe, *batch: Any) -> Any:
-    """Compute all that a training step does with the user's code: its gradients and, for callbacks, its metrics."""
+    """Do all that a training step does with the user's code: its gradients, its update and, for callbacks, metrics."""
     model = recipe.model
     x, y, sample_weight = recipe.feed(recipe.train, batch)
     if recipe.has_own_step:
@@ -94,16 +101,16 @@ def _trial_step(recipe: Recipe, *batch: Any) -> Any:
     with tf.GradientTape() as tape:
         outputs = model(x, training=True)
         loss = recipe.loss(x, y, outputs, sample_weight, training=True)
-    gradients = [gradient for gradient in tape.gradient(loss, model.trainable_weights) if gradient is not None]
-    metrics = model.compute_metrics(x, recipe.targets(y), outputs, sample_weight) if recipe.callbacks else {}
-    return gradients, metrics
+    if trained := model.trainable_weights:
+        model.optimizer.apply_gradients(zip(tape.gradient(loss, trained), trained, strict=True))
+    return model.compute_metrics(x, recipe.targets(y), outputs, sample_weight) if recipe.callbacks else loss
 
 
-def _op_types(function: Any) -> set[str]:
-    """Return the types of the ops in a traced function, and in those that it calls."""
+def _graph_nodes(function: Any) -> list[Any]:
+    """Return the NodeDef of each op in a traced function, and in those that it calls."""
     graph = function.graph.as_graph_def()
     called = [node for inner in graph.library.function for node in inner.node_def]
-    return {node.op for node in (*graph.node, *called)}
+    return [*graph.node, *called]
 
 
 def _is_plain_dense(recipe: Recipe) -> bool:
@@ -111,10 +118,26 @@ def _is_plain_dense(recipe: Recipe) -> bool:
     return recipe.decays and all(isinstance(layer, _DENSE_LAYERS) for layer in all_layers(recipe.model))
 
 
-def _has_valid_ids(recipe: Recipe) -> bool:
-    """Return whether the inputs lie in range of every Embedding. XLA would clamp an id that TensorFlow refuses."""
-    rows = [layer.input_dim for layer in all_layers(recipe.model) if isinstance(layer, layers.Embedding)]
-    if not rows:
+def _has_only_valid_lookups(recipe: Recipe, nodes: list[Any]) -> bool:
+    """Return whether no lookup can be out of range, since XLA would clamp its index instead of failing.
+
+    That is known only for an Embedding that takes its ids straight from the data.
+    """
+    embeddings = [layer for layer in all_layers(recipe.model) if isinstance(layer, layers.Embedding)]
+    if sum(map(_looks_up_floats, nodes)) > len(embeddings):
+        return False
+    if not embeddings:
         return True
-    inputs = flatten_parts(recipe.train.x)
-    return all(np.issubdtype(x.dtype, np.number) and 0 <= x.min() <= x.max() < min(rows) for x in inputs)
+    model_inputs = getattr(recipe.model, "inputs", None) or ()
+    if not all(any(getattr(layer, "input", None) is given for given in model_inputs) for layer in embeddings):
+        return False
+    rows = min(layer.input_dim for layer in embeddings)
+    arrays = flatten_parts(recipe.train.x)
+    return all(np.issubdtype(x.dtype, np.number) and 0 <= x.min() <= x.max() < rows for x in arrays)
+
+
+def _looks_up_floats(node: Any) -> bool:
+    """Return whether an op gathers from a tensor of floats. TensorFlow's own gathers from shapes are of integers."""
+    if node.op.startswith("ResourceGather"):
+        return True
+    return node.op.startswith("Gather") and bool(tf.as_dtype(node.attr["Tparams"].type).is_floating)

@@ -29,7 +29,7 @@ EARLY_SECONDS = 10.0
 UNCOUNTED_PAUSE_SECONDS = 4.0
 #: A trace is this many calls long, so that at least two lie wholly in it.
 CALLS_IN_A_TRACE = 3.2
-#: Trace again at once when the steps have become this many times as fast, as they do once a cache() is full.
+#: Take one extra trace when the steps have become this many times as fast, as they do once a cache() is full.
 SPEED_UP = 2.0
 #: The steps have paused when none has ended for this long, and for that many calls' time. Counts are up to 0.5 s old.
 PAUSED_SECONDS = 0.75
@@ -136,7 +136,7 @@ class Tracer:
         """Trace while steps are running, in a few of their pauses, and whenever all tasks are idle."""
         schedule = TraceSchedule()
         due_at = 0.0
-        traced_call_seconds = 0.0  # the rhythm at the last trace of steps
+        first_call_seconds: float | None = None  # the rhythm at the first trace of steps, until the extra trace
         uncounted_due_at = time.monotonic() + UNCOUNTED_PAUSE_SECONDS
         traced_pauses: set[float] = set()  # by the end of the step before each
         workers = sum(task.job == "worker" for task in self._tasks)
@@ -159,12 +159,16 @@ class Tracer:
                 else:
                     continue
                 uncounted_due_at = time.monotonic() + UNCOUNTED_PAUSE_SECONDS
-            elif time.monotonic() >= due_at or SPEED_UP * rhythm.call_seconds < traced_call_seconds:
+            elif first_call_seconds and SPEED_UP * rhythm.call_seconds < first_call_seconds:
+                first_call_seconds = None
+                due_at = time.monotonic()
+            elif time.monotonic() >= due_at:
+                if not schedule.rounds_with_steps:
+                    first_call_seconds = rhythm.call_seconds
                 seconds = min(MAX_TRACE_SECONDS, max(schedule.trace_seconds, CALLS_IN_A_TRACE * rhythm.call_seconds))
                 traces = self._trace(running, seconds, in_pause=False)
                 schedule = schedule._replace(trace_seconds=seconds).after(traces)
                 due_at = time.monotonic() + schedule.pause_seconds
-                traced_call_seconds = rhythm.call_seconds
 
     def _trace(self, running: Sequence[Task], seconds: float, in_pause: bool) -> list[OpTrace]:
         """Take and record one round of traces. If there can be no more, say why and stop."""

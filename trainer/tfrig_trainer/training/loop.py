@@ -32,7 +32,9 @@ TICK_SECONDS = 0.1
 LAST_ROUND_SECONDS = 10.0
 #: The run fails when a ps is lost this often with no new checkpoint in between.
 MAX_RECOVERIES_WITHOUT_PROGRESS = 4
-#: Within both of these limits, the workers' turns at a short round do not wrap around. See ``assign_round``.
+#: Within both of these limits, the workers' turns at a short round do not wrap around (see ``assign_round``). Either
+#: order trains as well, but each worker has its own optimizer state, so a seeded run's weights depend on the order.
+#: test_released_weights.py holds both kinds of run to their released weights.
 FEW_LOCAL_STEPS = 32
 SMALL_WEIGHT_BYTES = 8 << 20
 
@@ -82,7 +84,6 @@ class Loop:
         self._stream: StreamAssigner | None = None
         if exchange.reads_in_order:
             self._stream = StreamAssigner(ledger, settings.worker_batch_size, exchange.is_slow_to_seek)
-        # Either way is as good. But each worker has its own optimizer state, so a seeded run's weights depend on it.
         weight_bytes = sum(weight.nbytes for weight in checkpoints.latest.weights)
         self._turns_wrap = (settings.local_steps or math.inf) > FEW_LOCAL_STEPS or weight_bytes > SMALL_WEIGHT_BYTES
         self._timings = WorkerTimings(settings, recorder)
