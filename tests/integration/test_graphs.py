@@ -69,14 +69,17 @@ def test_compiled_steps_give_the_plain_ones_result_for_a_chunk_of_any_length():
 
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_only_the_key_the_weights_and_their_change_pass_between_a_worker_and_each_ps(tasks):
+    from tensorflow.python.ops.op_selector import get_backward_walk_ops
+
     """Each tensor that crosses costs a round trip in every exchange."""
     from tfrig_trainer.graphs.ps import ShardOps
     from tfrig_trainer.graphs.worker import WorkerGraph
 
     _, layout, step = traced(tasks=tasks)
+    graph = WorkerGraph(ShardOps(layout), step, gpu=False)
     edges = {
         (source.name, op.device)
-        for op in WorkerGraph(ShardOps(layout), step, gpu=False).graph.get_operations()
+        for op in get_backward_walk_ops([graph.stage, graph.figures.op], control_inputs=True)
         for source in [*op.inputs, *op.control_inputs]
         if source.device != op.device and op.type != "NoOp"
     }

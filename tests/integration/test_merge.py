@@ -183,14 +183,10 @@ def test_the_outer_momentum_goes_through_long_and_short_chunks_and_a_resume(quic
         state = steady_result(rule, steps, range(800 * epochs - 800, 800 * epochs, 2 * steps), *state)
         saved, close = newest_checkpoint(run.folder), 1e-4 if mode == "sync" else 0.02  # async has no fixed order
         assert saved.weights[0] == pytest.approx([state[0]] * 3, rel=close)
-        if (steps, epochs) == (80, 2):  # the cool-down ends without momentum, which frees the velocity
-            assert saved.velocity == []
-        elif mode == "sync":
+        if (steps, epochs) == (80, 1):
             assert saved.velocity[0] == pytest.approx([state[1]] * 3, rel=10 * close)
-        else:
-            # The last few updates make the velocity, and timing sets their sizes and their order. In any order it has
-            # cooled down from its peak of 2.5 updates to less than one.
-            assert all(0 < velocity < steps for velocity in saved.velocity[0])
+        else:  # the cool-down has reached a round without momentum, which frees the velocity
+            assert saved.velocity == []
 
 
 def test_a_model_that_only_the_momentum_makes_diverge_is_trained_all_the_same(quick_rig, tmp_path):

@@ -51,6 +51,8 @@ def test_any_other_model_is_compiled_in_a_longer_run_unless_one_of_its_ops_does_
     assert is_compiled(lambda layers: layers.BatchNormalization())
     assert not is_compiled(lambda layers: layers.BatchNormalization(), worker_steps=2000)
     assert not is_compiled(lambda layers: layers.Dropout(0.1))
+    # XLA can translate this only if the batch is a constant.
+    assert not is_compiled(lambda layers: layers.Lambda(lambda x: x + tf.reduce_sum(tf.range(x[0, 0, 0])), (5, 3)))
     assert not is_compiled(lambda layers: layers.Lambda(lambda x: tf.nn.conv1d(x, tf.ones([2, 3, 1]), 1, "SAME")))
     assert not is_compiled(lambda layers: layers.Lambda(lambda x: tf.debugging.check_numerics(x, "x")))
 

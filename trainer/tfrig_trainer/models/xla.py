@@ -80,16 +80,30 @@ def _check_step(recipe: Recipe, worker_steps: float) -> bool:
         return False
     if not model.optimizer.built:
         model.optimizer.build(model.trainable_weights)
-    step = tf.function(partial(_trial_step, recipe), autograph=False, jit_compile=True)
+    step = partial(_trial_step, recipe)
     batch = [tf.constant(array[:2]) for array in recipe.train.arrays]
     if is_automatic:
-        nodes = _graph_nodes(step.get_concrete_function(*batch))
+        nodes = _graph_nodes(tf.function(step, autograph=False).get_concrete_function(*batch))
         if any(_UNSUITED_OPS.search(node.op) for node in nodes) or not _has_only_valid_lookups(recipe, nodes):
             return False
         if not is_recurrent and any("Random" in node.op for node in nodes):
             return False
-    step.experimental_get_compiler_ir(*batch)("hlo")
+    _translate_in_loop(step, batch)
     return True
+
+
+def _translate_in_loop(step: Callable[..., Any], batch: list[Any]) -> None:
+    """Raise unless XLA can translate the step as a worker runs it: in a loop, where no value of a batch is constant."""
+
+    def take_step(number: Any) -> list[Any]:
+        step(*(tf.roll(part, number, axis=0) for part in batch))
+        return [number + 1]
+
+    @tf.function(autograph=False, jit_compile=True)
+    def take_steps(count: Any) -> Any:
+        return tf.while_loop(lambda number: number < count, take_step, [0])
+
+    take_steps.experimental_get_compiler_ir(tf.constant(2))("hlo")
 
 
 def _trial_step(recipe: Recipe, *batch: Any) -> Any:
