@@ -51,10 +51,6 @@ _PACKAGE_FOLDER = Path(__file__).parent
 _PYTHON = sys.executable
 _PR_SET_CHILD_SUBREAPER = 36
 
-#: A large tensor gets fresh memory in each exchange, and faulting that in by 4 KiB pages takes longer than sending it.
-#: https://sourceware.org/pipermail/libc-alpha/2021-December/134151.html
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-
 _fork_server = multiprocessing.get_context("forkserver")
 
 
@@ -79,11 +75,7 @@ def preload_tensorflow() -> None:
     """Start a fork server that imports TensorFlow and runs no op. A TensorFlow server forked from it starts at once."""
     _fork_server.set_forkserver_preload(["tfrig_ps.preload", server.__name__])
     first = _fork_server.Process(target=os.getpid)
-    added = {name: value for name, value in HUGE_PAGES.items() if name not in os.environ}
-    os.environ.update(added)
     first.start()
-    for name in added:  # a user's script runs with the allocator that it would have elsewhere
-        del os.environ[name]
     first.join()
 
 
