@@ -283,8 +283,11 @@ class AgentClient(NodeClient):
         """Return how long the process has used next to no CPU or GPU, and moved next to no data."""
         recent = list(self._samples)[-30:]  # about 3 s
         gpu_is_busy = any((sample.gpu_use or 0) > IDLE_CPUS for sample in recent)
-        receives_data = self.address.role != "trainer" and _moves_data(recent, "rx_bytes")
-        return 0 if gpu_is_busy or receives_data else self._status.idle_seconds
+        return 0 if gpu_is_busy or self.receives_data(len(recent)) else self._status.idle_seconds
+
+    def receives_data(self, samples: int = 5) -> bool:
+        """Return whether a ps or a worker received data during its last samples, of which there are ten a second."""
+        return self.address.role != "trainer" and _moves_data(list(self._samples)[-samples:], "rx_bytes")
 
     def exit_code(self) -> int | None:
         """Return the exit code of the latest launch, or None if it is not known to have ended."""

@@ -122,6 +122,7 @@ class Tracer:
         self._ops_looked_up: set[str] = set()
         self._look_ups = 0
         self._failures_in_a_row = 0
+        self._saw_only_a_transfer = False  # whether data was moving in the last round, while no op ran
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
@@ -133,7 +134,7 @@ class Tracer:
         self._stopping.set()
 
     def _run(self) -> None:
-        """Trace while steps are running, in a few of their pauses, and whenever all tasks are idle."""
+        """Trace while steps are running, in a few of their pauses, and whenever all tasks are idle or wait for data."""
         schedule = TraceSchedule()
         due_at = 0.0
         first_call_seconds: float | None = None  # the rhythm at the first trace of steps, until the extra trace
@@ -145,6 +146,9 @@ class Tracer:
             rhythm = Rhythm.of(self._recorder.profile.steps().values(), workers)
             if all(task.node.idle_seconds() > IDLE_SECONDS for task in running):
                 self._trace(running, MAX_TRACE_SECONDS, in_pause=rhythm is not None)
+            elif self._saw_only_a_transfer and not self._look_ups:
+                # On a slow link, a step's ops run in a moment between long transfers, which spaced traces would miss.
+                self._trace(running, MAX_TRACE_SECONDS, in_pause=True)
             elif not rhythm:
                 if time.monotonic() >= uncounted_due_at:
                     traces = self._trace(running, FIRST_TRACE_SECONDS, in_pause=False)
@@ -188,6 +192,8 @@ class Tracer:
         traces = [answer.trace for answer in answers if answer.trace]
         for trace in traces:
             trace.in_pause = in_pause
+        no_op_ran = bool(traces) and not any(trace.ops for trace in traces)
+        self._saw_only_a_transfer = no_op_ran and any(task.node.receives_data() for task in running)
         self._record(traces, complete=len(traces) == len(running))
         if not traces:
             self._stopping.wait(MIN_PAUSE_SECONDS)
