@@ -119,7 +119,7 @@ def test_auto_lengthens_async_chunks_on_a_slow_link(docker_rig, full_size_data, 
     run = docker_rig.cluster().train(data=full_size_data, link="50mbit")
     assert run.wait().status == "finished"
     said = capsys.readouterr().err
-    assert "--local-steps auto goes beyond" in said and "to the workers takes about 15 s" in said
+    assert "workers will do it less often" in said and "to the workers takes about 15 s" in said
     timeline = json.loads((run.folder / "timeline.json").read_text())
     steps = run.wait().examples / 64 / sum(time["chunks"] for time in timeline["worker_times"].values())
     usual, longest, _ = timeline["chunk_bounds"]

@@ -1,6 +1,7 @@
 """Tables as people have them, from the file to a saved model that scores a new row."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -35,7 +36,10 @@ def predict(folder, **columns):
     import keras
 
     row = {name: np.array(values, object if isinstance(values[0], str) else float) for name, values in columns.items()}
-    return keras.saving.load_model(folder / "model.keras").predict(row, verbose=0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Skipping variable loading")
+        model = keras.saving.load_model(folder / "model.keras")
+    return model.predict(row, verbose=0)
 
 
 def test_a_classifier_learns_a_table_and_its_saved_model_takes_raw_rows(quick_rig, trips):

@@ -88,6 +88,16 @@ def assert_one_message(outcome, expected_status, words):
         ("train --learning-rate nan", "--learning-rate is nan"),
         ("train --learning-rate inf", "--learning-rate is inf"),
         ("train --seed -1", "--seed is -1"),
+        ("run empty.py --fail-on slow", "'slow', which is no finding. Choose among any, replicas-differ,"),
+        (
+            "run empty.py --fail-on hang,loss-scale",
+            "not look for loss-scale, so it could never fail. Use `tfrig check`",
+        ),
+        ("train --fail-on weights-reset", "`tfrig train` does not look for weights-reset"),
+        (
+            "check empty.py --fail-on input-bound",
+            "does not look for input-bound, so it could never fail. Use `tfrig run`",
+        ),
         ("train --data missing.npz", "missing.npz"),
         ("train -f missing.yaml", "no Compose file missing.yaml"),
         ("-f missing.yaml up", "no Compose file missing.yaml"),
@@ -252,6 +262,17 @@ def test_flags_that_are_spelled_otherwise_arrive_as_their_keywords(tfrig, monkey
     usual = {"on": "chief", "keras": 3, "online": False, "restarts": 0, "evaluator": False}
     changed = {"profile": False, "timeout_seconds": 0, "env": {"A": "1"}, "volumes": ["x", "y"], "fail_on_hang": True}
     run.assert_called_once_with("empty.py", "a", **usual, **changed)
+
+
+@pytest.mark.parametrize(("codes", "status"), [([], 0), (["straggler"], 1), (["replicas-differ"], 1)])
+def test_fail_on_any_fails_a_run_with_any_finding_and_stops_one_that_hangs(tfrig, monkeypatch, codes, status):
+    result = Mock(status="finished", findings=[Mock(code=code) for code in codes])
+    monkeypatch.setattr(Cluster, "run", run := Mock(return_value=Mock(wait=lambda _: result)))
+    monkeypatch.setattr("tfrig.cli.follow.follow", Mock())
+    monkeypatch.setattr("tfrig.cli.subcommands.stop_signals", Mock())
+    monkeypatch.setattr("tfrig.run.exit_status", lambda _: 0)
+    assert tfrig("run empty.py --fail-on any")[0] == status
+    assert run.call_args.kwargs["fail_on_hang"]
 
 
 @pytest.mark.parametrize(("slow_seconds", "is_named"), [(0.01, True), (60, False)])

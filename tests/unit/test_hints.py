@@ -43,6 +43,7 @@ def raised(line, source, error):
         ("", "AttributeError: module 'keras._tf_keras.keras.utils' has no attribute 'experimental'", "--keras 2"),
         ("", "OSError: [Errno 30] Read-only file system: '/code/out'", "$TFRIG_RUN_DIR"),
         (STRATEGY, IN_FIT + "unsupported", "--keras 2"),
+        ("# tfrig_keras.enable_multi_worker()", IN_FIT + "Attempt to convert a value (PerReplica:{", "--keras 2"),
         (None, IN_FIT + "Attempt to convert a value (PerReplica:{", "--keras 2"),
         (STRATEGY, IN_FIT + "unsupported", "`import tfrig_keras` and `tfrig_keras.enable_multi_worker()`"),
         ("tf.distribute.ParameterServerStrategy(resolver)", IN_FIT + "unsupported", "under ParameterServerStrategy"),

@@ -102,6 +102,7 @@ def test_the_command_line_only_calls_the_api_and_prints():
         "tfrig.doctor",
         "tfrig.options",
         "tfrig.findings.CODES",
+        "tfrig.findings.CODES_OF_COMMAND",
         "tfrig.host.machine_checks.check_system",
         "tfrig.runs.explain.report_runs",
         "tfrig.runs.folders.current_run",

@@ -16,7 +16,7 @@ CHECKS = {
     "weights-reset": weights_reset.check,
 }
 #: These need ops in the script's graphs, which `tfrig run` does not add.
-_ONLY_UNDER_CHECK = ("duplicate-data", "loss-scale")
+ONLY_UNDER_CHECK = ("duplicate-data", "loss-scale")
 
 
 def run_checks(result: Result, timeline: Timeline) -> tuple[list[Check], list[Finding]]:
@@ -40,7 +40,7 @@ def run_checks(result: Result, timeline: Timeline) -> tuple[list[Check], list[Fi
 
 
 def _outcome(code: str, run: Probed) -> Outcome:
-    if code in _ONLY_UNDER_CHECK and not run.is_check:
+    if code in ONLY_UNDER_CHECK and not run.is_check:
         return NotChecked("Only `tfrig check` runs this check.")
     if errors := [error.name for copy in run.copies.values() for error in copy.errors]:
         return NotChecked(f"tfrig's instrumentation failed with {errors[0]}. logs/debug.log has its traceback.")

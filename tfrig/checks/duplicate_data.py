@@ -121,9 +121,10 @@ def _cause_of_same_data(run: Probed, layout: Layout) -> tuple[str, str, SourceLi
         cause = "tf.random.set_seed gives" if shuffle.seed_line else "One seed gives"
         advice = "With parameter servers, each worker should shuffle all the data differently: leave out that seed."
         return f"{cause} every worker's shuffle the same order.", advice, shuffle.seed_line or shuffle.line
-    advice = (
-        "With parameter servers, each worker reads all the data. Shuffle it without a seed, so their orders differ."
-    )
+    advice = "With parameter servers, each worker reads all the data"
+    if shard and shard.shards == 1:
+        advice += ", since the input context has a single pipeline and so `shard` does nothing"
+    advice += ". Shuffle it without a seed, so their orders differ."
     cause = "Nothing shuffles the data." if layout.stages and not shuffle else ""
     return cause, advice, shard.line if shard else layout.source_line()
 

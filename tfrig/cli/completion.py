@@ -22,7 +22,7 @@ def fault_kinds() -> list[str]:
 def finding_codes() -> list[str]:
     from tfrig.findings import CODES
 
-    return list(CODES)
+    return ["any", *CODES]
 
 
 def lab_names() -> list[str]:

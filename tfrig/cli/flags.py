@@ -76,7 +76,7 @@ FailOn = Annotated[
     list[str] | None,
     Option(
         metavar="CODE",
-        help="Exit with status 1 if the run has this finding, such as input-bound or hang. Repeatable.",
+        help="Exit with status 1 if the run has this finding, such as input-bound, hang or any. Repeatable.",
         rich_help_panel=Section.OUTPUT,
         autocompletion=completion.finding_codes,
     ),

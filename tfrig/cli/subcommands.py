@@ -101,7 +101,7 @@ def train(
     from tfrig.cli.follow import follow
 
     cluster = _cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
-    fatal_codes = _finding_codes(fail_on)
+    fatal_codes = _finding_codes(fail_on, "train")
     with _json_output(json) as emit:
         started = cluster.train(**as_keywords(TrainOptions, flags))
         emit(follow(started, stop_signals(), with_bar=True))
@@ -139,7 +139,7 @@ def run(
     from tfrig.cli.follow import follow
 
     cluster = _cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
-    fatal_codes = _finding_codes(fail_on)
+    fatal_codes = _finding_codes(fail_on, "run")
     with _json_output(json) as emit:
         keywords = as_keywords(RunOptions, flags)
         started = cluster.run(script, *(arguments or ()), fail_on_hang="hang" in fatal_codes, **keywords)
@@ -176,7 +176,7 @@ def check(
     from tfrig.report.checklist import is_correct
 
     cluster = _cluster(project, file=file, workers=workers, ps=ps, cpus=cpus, gpus=gpus)
-    fatal_codes = _finding_codes(fail_on)
+    fatal_codes = _finding_codes(fail_on, "check")
     with _json_output(json) as emit:
         started = cluster.check(script, *(arguments or ()), **as_keywords(RunOptions, flags))
         result = follow(started, stop_signals(), with_bar=False)
@@ -570,16 +570,22 @@ def _counts(flag: str, text: str) -> list[int]:
         raise InputError(f"{flag} is {text!r}, but must be a list of numbers, such as {flag} 1,2,4.") from None
 
 
-def _finding_codes(fail_on: list[str] | None) -> set[str]:
+def _finding_codes(fail_on: list[str] | None, command: str) -> set[str]:
     """Return the codes that --fail-on names. Each flag may hold several, with commas between."""
     if not fail_on:
         return set()
-    from tfrig.findings import CODES
+    from tfrig.findings import CODES, CODES_OF_COMMAND
 
     codes = {code.strip() for flag in fail_on for code in flag.split(",")}
-    if unknown := codes - set(CODES):
-        raise InputError(f"--fail-on names {min(unknown)!r}, which is no finding. Choose among {', '.join(CODES)}.")
-    return codes
+    looked_for = CODES_OF_COMMAND[command]
+    if unknown := codes - {"any", *CODES}:
+        choices = ", ".join(code for code in CODES if code in looked_for)
+        raise InputError(f"--fail-on names {min(unknown)!r}, which is no finding. Choose among any, {choices}.")
+    if impossible := codes - {"any", *looked_for}:
+        code = min(impossible)
+        other = "check" if code in CODES_OF_COMMAND["check"] else "run"
+        raise InputError(f"`tfrig {command}` does not look for {code}, so it could never fail. Use `tfrig {other}`.")
+    return looked_for if "any" in codes else codes
 
 
 def _exit_status(ended: "Run", fatal_codes: set[str]) -> int:

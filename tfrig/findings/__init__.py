@@ -6,7 +6,7 @@ and those that are only symptoms of another. docs/reference/findings.md describe
 
 import math
 
-from tfrig.checks import CHECKS
+from tfrig.checks import CHECKS, ONLY_UNDER_CHECK
 from tfrig.common.result import Finding, Result
 from tfrig.common.timeline import Timeline
 from tfrig.findings import exchange_rules, memory_rules, progress_rules, script_rules, thresholds, worker_rules
@@ -35,12 +35,18 @@ RULES = {
 }
 CODES = (*CHECKS, *RULES)
 #: The rules that do not rest on timings. A run whose timings say nothing has only these.
-_UNTIMED = (
-    progress_rules.hang,
-    progress_rules.not_learning,
-    progress_rules.input_exhausted,
-    worker_rules.unconnected_copies,
-)
+_UNTIMED = {
+    "hang": progress_rules.hang,
+    "not-learning": progress_rules.not_learning,
+    "input-exhausted": progress_rules.input_exhausted,
+    "not-distributed": worker_rules.unconnected_copies,
+}
+#: The codes that each command looks for.
+CODES_OF_COMMAND = {
+    "train": {*RULES},
+    "run": {*CODES} - {*ONLY_UNDER_CHECK},
+    "check": {*CHECKS, *_UNTIMED},
+}
 #: Causes that keep workers from computing. A rule that reads only counters sees just the idle workers.
 _STALLS = {"input-bound", "python-bound", "retracing", "workers-take-turns", "large-transfer"}
 #: Each symptom's possible causes. The symptom is left out when one of them was found.
@@ -63,8 +69,8 @@ EXPLAINED_BY = {
 def find(result: Result, timeline: Timeline) -> list[Finding]:
     """Return the run's findings, the most costly first."""
     run = View(result, timeline)
-    rules = _UNTIMED if run.why_untimed else RULES.values()
-    candidates = [candidate for rule in rules for candidate in rule(run) if _is_costly(candidate)]
+    rules = _UNTIMED if run.why_untimed else RULES
+    candidates = [candidate for rule in rules.values() for candidate in rule(run) if _is_costly(candidate)]
     candidates = [candidate for candidate in candidates if not _is_part_of_slow_start(candidate, candidates)]
 
     codes = {candidate.finding.code for candidate in candidates}

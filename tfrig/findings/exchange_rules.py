@@ -25,7 +25,7 @@ def _how_to_exchange_less(run: View) -> str:
     if run.launch_mode:
         return "use a larger batch, or take several local steps between exchanges of weights"
     if run.result.config.get("local_steps") == "auto":
-        return "raise --local-steps or --worker-batch-size, which can cost accuracy"
+        return "give --local-steps more steps than auto chose, or raise --worker-batch-size, which can cost accuracy"
     return "use --local-steps auto"
 
 

@@ -247,7 +247,7 @@ def _measure_workload(run: View, span: Span, steps_per_second: float) -> tuple[W
     workers = [per_step(name, steps_per_second / count) for name in names]
     hubs = {name: per_step(name, steps_per_second) for name in run.nodes("ps")}
     if not workers or any(math.isnan(moved.total) for moved in [*workers, *hubs.values()]):
-        raise NoForecast("its nodes have no network counters of their own")
+        raise NoForecast("the nodes had no network counters, which only containers provide")
     if max(run.rate(name, "rx_bytes", span) for name in run.workers) < thresholds.HEARTBEAT_BYTES_PER_SECOND:
         raise NoForecast("its workers exchange nothing")
 

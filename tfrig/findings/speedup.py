@@ -214,8 +214,8 @@ def _describe_batch(global_batch: GlobalBatch, points: Sequence[_Point], is_in_s
         return f"Training is asynchronous: each worker takes its own steps, on batches of {batch:,.0f} examples."
     if global_batch == "grows":
         return f"The global batch grows with the workers: each adds {batch:,.0f} examples to a step."
-    reason = "one size was measured" if batch else "the examples could not be counted"
-    return f"Whether the global batch grows is not known, since {reason}. Each worker's is assumed to be fixed."
+    reason = "Only one size was measured" if batch else "The batch size could not be read from the script's steps"
+    return f"{reason}, so tfrig assumes that each worker keeps its batch as workers are added."
 
 
 def _measured_limit(run: View) -> str:

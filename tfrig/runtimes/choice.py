@@ -4,6 +4,7 @@ import importlib
 import os
 import pkgutil
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from tfrig import runtimes
@@ -22,8 +23,13 @@ def runtime_for_run(project: Project, file: Path) -> Runtime:
     except Unavailable as reason:
         if requested_runtime():
             raise
-        say(f"Running the nodes as local processes. {reason}")
+        _say_once(f"Running the nodes as local processes. {reason}")
         return open_named("local", project, file)
+
+
+@cache
+def _say_once(message: str) -> None:
+    say(message)
 
 
 def runtime_for_cluster(project: Project, file: Path) -> Runtime:

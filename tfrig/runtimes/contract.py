@@ -15,7 +15,7 @@ from tfrig.host.machine_checks import Checks
 from tfrig.plan.request import NodePaths, RunRequest, Shape
 from tfrig.runtimes.trainer import Trainer
 
-WITHOUT_DOCKER = "`tfrig train` and `tfrig run` work without it, on local processes that last for one command."
+WITHOUT_DOCKER = "`tfrig train`, `run`, `check` and `sweep` work without it, on local processes that end with them."
 
 
 class NodeStatus(BaseModel):

@@ -169,6 +169,15 @@ def one_seed_under_a_ps(bug):
     coordinate(lambda: rows().shuffle(384, seed=1 if bug else None).repeat().batch(16))  # HERE
 
 
+@program("duplicate-data", on="chief")
+def shard_of_a_single_pipeline_under_a_ps(bug):
+    def data():
+        own = rows().shard(1, 0)  # HERE
+        return (own if bug else own.shuffle(384)).repeat().batch(16)
+
+    coordinate(data)
+
+
 @program("duplicate-data")
 def eager_steps_on_one_shard(bug):
     strategy, model, optimizer = mirrored()

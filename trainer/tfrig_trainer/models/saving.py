@@ -92,6 +92,7 @@ def with_preparation(model: Any, preparation: Preparation, shape: tuple[int, ...
 
     # Two models cannot save one optimizer, so this one gets a copy.
     optimizer = type(model.optimizer).from_config(model.optimizer.get_config())
+    optimizer.build(whole.trainable_variables)  # or else Keras warns of its missing variables when it loads the model
     # The public get_compile_config() gives names, from which a loss of the user's cannot be rebuilt. This gives the
     # objects: https://github.com/keras-team/keras/blob/master/keras/src/trainers/trainer.py
     compile_arguments = model._compile_config.config | {"optimizer": optimizer}

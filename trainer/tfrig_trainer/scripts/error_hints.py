@@ -401,7 +401,9 @@ def _keras_3_fit_hint(script: Script, error: str) -> str | None:
             "Keras 3's fit does not work under ParameterServerStrategy. Use tf.keras in the script, and pass "
             "--keras 2. Or use MultiWorkerMirroredStrategy with tfrig_keras.enable_multi_worker()."
         )
-    is_patched = "enable_multi_worker" in evidence or "/tfrig_keras.py" in error
+    # The script may name the call without making it, which Keras's own error then shows.
+    seems_patched = "enable_multi_worker" in evidence and "Attempt to convert a value (PerReplica" not in error
+    is_patched = seems_patched or "/tfrig_keras.py" in error
     if (names_mirrored or "PerReplica" in error) and not is_patched:
         return (  # https://github.com/keras-team/keras/issues/20585
             "Keras 3's fit does not work under MultiWorkerMirroredStrategy on its own. Begin the script with "

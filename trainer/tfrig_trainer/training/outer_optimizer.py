@@ -227,7 +227,7 @@ def describe_outer_optimizer(outer: OuterOptimizer, workers: int) -> str:
     momentum = momentum_for(outer.peak_scale(workers))
     if outer.backoffs:
         lowered = f"lowered to {momentum:.2g}" if momentum else "turned off"
-        return f"Momentum on the averaged update of {workers} workers is {lowered}: the loss has set no new low lately."
+        return f"The loss has stopped falling, so momentum on the averaged update of {workers} workers is {lowered}."
     if not momentum:
         why = outer.why_no_momentum or "the run has too few rounds"
         return (

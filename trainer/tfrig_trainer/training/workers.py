@@ -253,8 +253,8 @@ class WorkerTimings:
         if bounds.mean_assigned(steps) > bounds.mean_assigned(bounds.usual) and not self._has_lengthened:
             self._has_lengthened = True
             self._recorder.say(
-                f"An exchange takes {1000 * exchange_seconds:.0f} ms, so --local-steps auto goes beyond "
-                f"{bounds.usual}, up to {bounds.longest}. More could cost accuracy."
+                f"Exchanging weights takes {1000 * exchange_seconds:.0f} ms, so workers will do it less often: "
+                f"after up to {bounds.longest} steps."
             )
         return steps
 
